@@ -1,0 +1,36 @@
+"""Compute softmax, bound it, and prove properties of networks that contain it.
+
+Names load on first use, so importing tightmax imports neither torch nor onnx.
+"""
+
+from importlib import import_module
+from typing import Any
+
+__version__ = "0.1.0"
+
+_EXPORTS = {
+    "errors": "TightmaxError InputError UnsupportedError",
+    "simplex": (
+        "softmax log_softmax logsumexp cross_entropy sparsemax entmax stablemax sigsoftmax "
+        "spherical_softmax taylor_softmax"
+    ),
+    "relaxations": "softmax_interval softmax_planes",
+    "core.regions": "Box Ball",
+    "core.results": "Result Verdict",
+    "readers": "load",
+    "tasks.bounds": "bounds",
+    "tasks.verify": "verify",
+}
+_HOMES = {name: module for module, names in _EXPORTS.items() for name in names.split()}
+__all__ = list(_HOMES)
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'tightmax' has no attribute {name!r}")
+    value = globals()[name] = getattr(import_module(f"tightmax.{_HOMES[name]}"), name)
+    return value
+
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *__all__})

@@ -1,0 +1,1 @@
+"""Ways to push bounds through a graph. No engine names an operator."""

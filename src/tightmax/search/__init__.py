@@ -1,0 +1,1 @@
+"""Looking for a counterexample, and for a proof by cases."""

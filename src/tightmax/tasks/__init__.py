@@ -1,0 +1,1 @@
+"""What users ask for: bounds, verdicts, radii, certified scores and batch runs."""
