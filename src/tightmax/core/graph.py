@@ -1,0 +1,85 @@
+"""The immutable graph that both readers produce and every engine walks."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Protocol
+
+import numpy as np
+from torch import Tensor
+
+Shape = tuple[int, ...]
+
+
+class Operator(Protocol):
+    """What the graph needs of an operator. `tightmax.ops` adds the ways to bound one."""
+
+    def evaluate(self, *inputs: Tensor) -> Tensor:
+        """The value, on inputs that carry one extra leading batch axis."""
+
+
+@dataclass(frozen=True, eq=False)
+class Node:
+    """One operator applied to earlier values. `name` is the layer in the user's model."""
+
+    op: Operator
+    inputs: tuple[int, ...]
+    shape: Shape
+    name: str
+
+
+@dataclass(frozen=True, eq=False)
+class Graph:
+    """A function of one tensor. Value 0 is the input, and `nodes[i]` makes value `i + 1`.
+
+    The last value is the output. Every value depends on the input and feeds the output; constants
+    live inside the operators.
+    """
+
+    input_shape: Shape
+    nodes: tuple[Node, ...]
+
+    @property
+    def output_shape(self) -> Shape:
+        return self.shape_of(len(self.nodes))
+
+    def shape_of(self, value: int) -> Shape:
+        return self.nodes[value - 1].shape if value else self.input_shape
+
+    def then(self, op: Operator, shape: Shape, name: str) -> "Graph":
+        """This graph with one more operator on its output."""
+        node = Node(op, (len(self.nodes),), shape, name)
+        return Graph(self.input_shape, (*self.nodes, node))
+
+    def trace(self, batch: Tensor) -> list[Tensor]:
+        """Every value, for a batch of inputs."""
+        values = [batch]
+        for node in self.nodes:
+            values.append(node.op.evaluate(*(values[index] for index in node.inputs)))
+        return values
+
+    def evaluate(self, batch: Tensor) -> Tensor:
+        return self.trace(batch)[-1]
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Network:
+    """A loaded model: its graph, and the original on which counterexamples are replayed.
+
+    `original` maps one input of `input_shape` and type `dtype` to the model's own output.
+    """
+
+    graph: Graph
+    original: Callable[[np.ndarray], np.ndarray]
+    dtype: np.dtype
+    name: str
+
+    @property
+    def input_shape(self) -> Shape:
+        return self.graph.input_shape
+
+    @property
+    def output_shape(self) -> Shape:
+        return self.graph.output_shape
+
+    def __repr__(self) -> str:
+        return f"Network({self.name!r}, {list(self.input_shape)} -> {list(self.output_shape)})"

@@ -1,0 +1,67 @@
+"""A property, stated as its unsafe set: a union of cases, each a box and linear inequalities."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from fractions import Fraction
+
+import numpy as np
+
+
+@dataclass(frozen=True)
+class Inequality:
+    """`Σ outputs[j]·y_j + Σ inputs[i]·x_i ≤ bound` (`<` if strict), exactly, on flat indices."""
+
+    outputs: Mapping[int, Fraction]
+    inputs: Mapping[int, Fraction]
+    bound: Fraction
+    strict: bool = False
+
+    def holds(self, x: np.ndarray, y: np.ndarray) -> bool:
+        """Exact test of flat, finite arrays."""
+        total = sum(weight * Fraction(float(y[j])) for j, weight in self.outputs.items())
+        total += sum(weight * Fraction(float(x[i])) for i, weight in self.inputs.items())
+        return total < self.bound if self.strict else total <= self.bound
+
+
+# An input is unsafe when it meets every inequality of a clause. An empty clause always holds.
+Clause = tuple[Inequality, ...]
+
+
+@dataclass(frozen=True, eq=False)
+class Case:
+    """A nonempty box of flat inputs, unsafe wherever one of `clauses` holds.
+
+    A file's decimals are seldom floats. Proofs cover `[lower, upper]`, which is rounded outward;
+    counterexamples come from `[nearest_lower, nearest_upper]`, the same bounds rounded to nearest.
+    """
+
+    lower: np.ndarray
+    upper: np.ndarray
+    nearest_lower: np.ndarray
+    nearest_upper: np.ndarray
+    clauses: tuple[Clause, ...]
+
+
+@dataclass(frozen=True)
+class Variable:
+    """A declared tensor. VNN-LIB 1.0 declares flat ones named X and Y, of type real."""
+
+    name: str
+    element_type: str
+    shape: tuple[int, ...]
+
+
+@dataclass(frozen=True, eq=False)
+class Property:
+    """The property holds when no case has an unsafe input, as when there are no cases.
+
+    `notes` are things that the user should hear with the verdict, such as an empty region.
+    """
+
+    cases: tuple[Case, ...]
+    input: Variable
+    output: Variable
+    source: str
+    version: str
+    network_name: str | None = None
+    notes: tuple[str, ...] = ()
