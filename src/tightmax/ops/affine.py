@@ -1,0 +1,124 @@
+"""Affine maps with weights."""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from tightmax.core.constant import Constant
+from tightmax.core.graph import Shape
+from tightmax.core.rounding import gamma
+from tightmax.ops.base import LinearOp
+
+
+@dataclass(frozen=True, eq=False)
+class Shift(LinearOp):
+    """`x + offset`, where the offset broadcasts to the shape of `x`."""
+
+    offset: Constant
+
+    def evaluate(self, *inputs: Tensor) -> Tensor:
+        return inputs[0] + self.offset.value
+
+    def apply(self, *inputs: Tensor) -> Tensor:
+        return inputs[0]
+
+    def transpose(self, weights: Tensor) -> tuple[Tensor, ...]:
+        return (weights,)
+
+    def rounding(self, *magnitudes: Tensor) -> Tensor:
+        return gamma(1) * magnitudes[0] + self.offset.slack(gamma(1))
+
+
+@dataclass(frozen=True, eq=False)
+class Scale(LinearOp):
+    """`x · factor`, where the factor broadcasts to the shape of `x`."""
+
+    factor: Constant
+
+    def apply(self, *inputs: Tensor) -> Tensor:
+        return inputs[0] * self.factor.value
+
+    def transpose(self, weights: Tensor) -> tuple[Tensor, ...]:
+        return (self.apply(weights),)
+
+    def absolute(self, *inputs: Tensor) -> Tensor:
+        return inputs[0] * self.factor.value.abs()
+
+    def rounding(self, *magnitudes: Tensor) -> Tensor:
+        return magnitudes[0] * self.factor.slack(gamma(1))
+
+
+@dataclass(frozen=True, eq=False)
+class Dense(LinearOp):
+    """`x @ weight`: (..., n) by (n, m), or (..., r, n) by (..., n, m) that broadcasts to `x`."""
+
+    weight: Constant
+
+    def apply(self, *inputs: Tensor) -> Tensor:
+        return _product(inputs[0], self.weight.value)
+
+    def transpose(self, weights: Tensor) -> tuple[Tensor, ...]:
+        return (_product(weights, self.weight.value.mT),)
+
+    def absolute(self, *inputs: Tensor) -> Tensor:
+        return _product(inputs[0], self.weight.value.abs())
+
+    def rounding(self, *magnitudes: Tensor) -> Tensor:
+        return magnitudes[0] @ self.weight.slack(gamma(max(self.weight.value.shape[-2:])))
+
+
+def _product(batch: Tensor, matrix: Tensor) -> Tensor:
+    """`batch @ matrix` in a few large products, without copying the matrix for each item."""
+    if matrix.dim() == 2:
+        return (batch.reshape(-1, len(matrix)) @ matrix).reshape(*batch.shape[:-1], matrix.shape[1])
+    return torch.einsum("b...rn,...nm->b...rm", batch, matrix)
+
+
+@dataclass(frozen=True, eq=False)
+class Conv(LinearOp):
+    """Convolution without bias over one to three axes of an input of shape `source` (N, C, ...).
+
+    The weight is (out, C / groups, ...), and `padding` adds zeros to both ends of each axis.
+    """
+
+    weight: Constant
+    source: Shape
+    stride: tuple[int, ...]
+    padding: tuple[int, ...]
+    dilation: tuple[int, ...]
+    groups: int = 1
+
+    def _convolve(self, batch: Tensor, kernel: Tensor, extra: list[int] | None = None) -> Tensor:
+        result = torch.convolution(
+            batch.flatten(0, 1),
+            kernel,
+            None,
+            self.stride,
+            self.padding,
+            self.dilation,
+            extra is not None,
+            extra or [0] * len(self.stride),
+            self.groups,
+        )
+        return result.unflatten(0, batch.shape[:2])
+
+    def apply(self, *inputs: Tensor) -> Tensor:
+        return self._convolve(inputs[0], self.weight.value)
+
+    def transpose(self, weights: Tensor) -> tuple[Tensor, ...]:
+        kernel = self.weight.value
+        settings = self.source[2:], kernel.shape[2:], self.stride, self.padding, self.dilation
+        unreached = [
+            (size + 2 * padding - dilation * (width - 1) - 1) % stride
+            for size, width, stride, padding, dilation in zip(*settings, strict=True)
+        ]
+        return (self._convolve(weights, kernel, unreached),)
+
+    def absolute(self, *inputs: Tensor) -> Tensor:
+        return self._convolve(inputs[0], self.weight.value.abs())
+
+    def rounding(self, *magnitudes: Tensor) -> Tensor:
+        kernel = self.weight.value
+        length = max(kernel.shape[:2]) * kernel[0, 0].numel()
+        return self._convolve(magnitudes[0][None], self.weight.slack(gamma(length)))[0]
