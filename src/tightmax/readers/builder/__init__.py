@@ -1,0 +1,1 @@
+"""NumPy-like functions that lower a model to the graph operators."""

@@ -1,0 +1,36 @@
+"""From a model's output value to the finished graph."""
+
+import math
+
+import torch
+
+from tightmax import ops
+from tightmax.core.graph import Graph, Node
+from tightmax.errors import UnsupportedError
+from tightmax.readers.builder.arithmetic import add, multiply
+from tightmax.readers.builder.movement import take
+from tightmax.readers.builder.values import Value, Variable, label, shape_of, unmasked, upstream
+
+
+def finish(source: Variable, output: Value) -> Graph:
+    """The simplified graph of `output` as a function of `source`."""
+    shape = shape_of(output)
+    output, keep = unmasked(output)
+    if not keep.all():
+        raise UnsupportedError("the output holds -inf from a mask, and outputs must be finite")
+    if not math.prod(shape):
+        raise UnsupportedError(f"the output is empty: its shape is {list(shape)}")
+    if not isinstance(output, Variable):
+        output = add(multiply(take(source, torch.zeros(shape, dtype=torch.long)), 0), output)
+    assert isinstance(output, Variable)
+    label(output, "output")
+    numbers = {source: 0}
+    nodes = []
+    for variable in upstream(output):
+        if variable.op is not None:
+            inputs = tuple(numbers[x] for x in variable.inputs)
+            nodes.append(Node(variable.op, inputs, variable.shape, variable.name))
+            numbers[variable] = len(nodes)
+    return Graph(
+        source.shape, tuple(nodes) or (Node(ops.Reshape(shape, shape), (0,), shape, "output"),)
+    )
