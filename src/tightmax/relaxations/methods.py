@@ -1,0 +1,42 @@
+"""The softmax relaxations by name."""
+
+from collections.abc import Callable
+from enum import StrEnum
+
+from tightmax.errors import InputError
+from tightmax.relaxations.centred import Centred
+from tightmax.relaxations.interval import ProbabilityBox
+from tightmax.relaxations.planes import Relaxation
+from tightmax.relaxations.ranges import ScoreRanges
+from tightmax.relaxations.vertex import Vertex
+
+
+class SoftmaxMethod(StrEnum):
+    INTERVAL = "interval"
+    SHI = "shi"
+    LIN = "lin"
+    ER = "er"
+    LSE = "lse"
+    VERTEX = "vertex"
+    CENTRED = "centred"
+    JOINT = "joint"
+
+
+_BUILDERS: dict[SoftmaxMethod, Callable[[ScoreRanges], Relaxation]] = {
+    SoftmaxMethod.INTERVAL: ProbabilityBox.of,
+    SoftmaxMethod.VERTEX: Vertex.of,
+    SoftmaxMethod.CENTRED: Centred.of,
+}
+
+
+def parse_method(name: str) -> SoftmaxMethod:
+    try:
+        return SoftmaxMethod(name)
+    except ValueError:
+        choices = ", ".join(SoftmaxMethod)
+        raise InputError(f"unknown softmax method {name!r}; choose one of {choices}") from None
+
+
+def relax(method: SoftmaxMethod, ranges: ScoreRanges) -> Relaxation:
+    """Precompute all of a method that does not depend on the weights."""
+    return _BUILDERS[method](ranges)
