@@ -12,7 +12,9 @@ _EXPORTS = {
     "errors": "TightmaxError InputError UnsupportedError",
     "simplex": (
         "softmax log_softmax logsumexp cross_entropy sparsemax entmax stablemax sigsoftmax "
-        "spherical_softmax taylor_softmax"
+        "spherical_softmax taylor_softmax g_softmax softmax_jvp entmax_jvp saturation Saturation "
+        "sparsemax_loss entmax_loss stablemax_loss sigsoftmax_loss spherical_softmax_loss "
+        "taylor_softmax_loss g_softmax_loss"
     ),
     "relaxations": "softmax_interval softmax_planes",
     "core.regions": "Box Ball",

@@ -1,0 +1,11 @@
+"""CPU kernels of the simplex maps. Importing any module here imports numba.
+
+simd       a vector type for numba, which LLVM lowers to the processor's own instructions
+sweeps     one pass over a block of rows, in either memory layout
+softmax    the kernels of softmax, log-softmax, log-sum-exp and cross-entropy
+sparse     the kernels of sparsemax and 1.5-entmax
+gradients  the backward kernels
+driver     cuts an array into blocks and shares them among threads
+team       keeps the worker threads
+launch     the Python entry: loads kernels and lays arrays out for them
+"""
