@@ -22,6 +22,7 @@ _EXPORTS = {
     "readers": "load",
     "tasks.bounds": "bounds",
     "tasks.verify": "verify",
+    "tasks.certify": "certify",
 }
 _HOMES = {name: module for module, names in _EXPORTS.items() for name in names.split()}
 __all__ = list(_HOMES)

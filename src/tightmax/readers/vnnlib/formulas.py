@@ -57,14 +57,14 @@ class Expander:
             raise Fault(item.start, f"'{head}' cannot take {len(item) - 1} argument(s)")
         raise Fault(item.start, f"expected and, or, not or a comparison but found {quote(item)}")
 
-    def all_of(self, parts: list[Formula], token: int | None) -> Formula:
+    def all_of(self, parts: list[Formula], offset: int | None) -> Formula:
         if not all(parts):
             return []
         common = tuple(chain.from_iterable(part[0] for part in parts if len(part) == 1))
         choices = [part for part in parts if len(part) > 1]
         count = prod(map(len, choices[:64]))  # 64 choices are already past the limit
         size = sum(sum(map(len, part)) * count // len(part) for part in choices)
-        self._charge(count, size + count * len(common), token)
+        self._charge(count, size + count * len(common), offset)
         return [common + tuple(chain.from_iterable(choice)) for choice in product(*choices)]
 
     def _join(self, parts: list[Formula], need_all: bool, place: Expression) -> Formula:
@@ -74,11 +74,11 @@ class Expander:
         self._charge(count, count, place.start)
         return list(chain.from_iterable(parts))
 
-    def _charge(self, alternatives: int, comparisons: int, token: int | None) -> None:
+    def _charge(self, alternatives: int, comparisons: int, offset: int | None) -> None:
         self._comparisons += comparisons
         if alternatives > MAX_ALTERNATIVES or self._comparisons > MAX_COMPARISONS:
             raise Fault(
-                token,
+                offset,
                 f"and/or expands past the limit of {MAX_ALTERNATIVES:,} alternatives "
                 f"or {MAX_COMPARISONS:,} comparisons",
             )

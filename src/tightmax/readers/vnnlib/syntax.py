@@ -1,19 +1,21 @@
 """S-expressions, and the way from a faulty one back to its line and column."""
 
 import re
-from itertools import islice
 
 from tightmax.errors import InputError
 
 MAX_DEPTH = 100
 MAX_EXPRESSIONS = 2_000_000
 
-# A parenthesis, a comment, a word with its [indices], a string, or any other single character.
-_TOKEN = re.compile(r'[()]|[^\s();"\[]+(?:\[[^][();]*\])?|;.*|\[[^][();]*\]|"[^"]*"|\S')
+# A list of plain words (taken whole, for speed), a parenthesis, a comment, a word with its
+# [indices], bare indices, a string, or any other single character.
+_TOKEN = re.compile(
+    r'\([^();"\[]*+\)|[()]|[^\s();"\[]+(?:\[[^][();]*+\])?|;.*|\[[^][();]*+\]|"[^"]*+"|\S'
+)
 
 
 class Expression(list):
-    """A parenthesised list of words and expressions. `start` counts the tokens before it."""
+    """A parenthesised list of words and expressions. `start` is its offset in the text."""
 
     __slots__ = ("start",)
     start: int
@@ -24,17 +26,16 @@ class Expression(list):
 
 
 class Fault(Exception):
-    """What is wrong, at which token (None for the whole file), and which error to report it as."""
+    """What is wrong, at which offset (None for the whole file), and which error to report it as."""
 
-    def __init__(self, token: int | None, cause: str, kind: type[InputError] = InputError) -> None:
-        self.token, self.cause, self.kind = token, cause, kind
+    def __init__(self, offset: int | None, cause: str, kind: type[InputError] = InputError) -> None:
+        self.offset, self.cause, self.kind = offset, cause, kind
 
     def located(self, source: str, text: str) -> InputError:
-        if self.token is None:
+        if self.offset is None:
             return self.kind(f"{source}: {self.cause}")
-        offset = next(islice(_TOKEN.finditer(text), self.token, None)).start()
-        line = text.count("\n", 0, offset) + 1
-        column = offset - text.rfind("\n", 0, offset)
+        line = text.count("\n", 0, self.offset) + 1
+        column = self.offset - text.rfind("\n", 0, self.offset)
         return self.kind(f"{source}, line {line}, column {column}: {self.cause}")
 
 
@@ -50,22 +51,24 @@ def parse(text: str) -> list[Expression]:
         raise Fault(None, f"the file is over the limit of {MAX_EXPRESSIONS:,} expressions")
     current = top = Expression()
     outer: list[Expression] = []
-    for number, token in enumerate(_TOKEN.findall(text)):
-        if token == "(":
+    for match in _TOKEN.finditer(text):
+        token = match[0]
+        if token[0] == "(":
             if len(outer) == MAX_DEPTH:
-                raise Fault(number, f"parentheses nest deeper than the limit of {MAX_DEPTH}")
-            inner = Expression()
-            inner.start = number
+                raise Fault(match.start(), f"parentheses nest deeper than the limit of {MAX_DEPTH}")
+            inner = Expression(token[1:-1].split())
+            inner.start = match.start()
             current.append(inner)
-            outer.append(current)
-            current = inner
+            if token == "(":
+                outer.append(current)
+                current = inner
         elif token == ")":
             if not outer:
-                raise Fault(number, "this ')' closes nothing")
+                raise Fault(match.start(), "this ')' closes nothing")
             current = outer.pop()
         elif token[0] != ";":
             if not outer:
-                raise Fault(number, f"expected '(' but found {quote(token)}; is this VNN-LIB?")
+                raise Fault(match.start(), f"expected '(' but found {quote(token)}")
             current.append(token)
     if outer:
         raise Fault(top[-1].start, "this '(' is never closed; is the file cut short?")

@@ -1,0 +1,51 @@
+"""Jobs on this machine's cores."""
+
+import contextlib
+import math
+import os
+import queue
+from collections.abc import Generator, Mapping
+from concurrent.futures import ThreadPoolExecutor, as_completed
+from pathlib import Path
+
+from tightmax.tasks.batch.worker import Job, Worker
+
+
+def available_cores() -> int:
+    """The cores that this process may use, within a container's quota."""
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
+    with contextlib.suppress(OSError, ValueError):
+        quota, period = map(int, Path("/sys/fs/cgroup/cpu.max").read_text().split())
+        return min(cores or 1, math.ceil(quota / period))
+    return cores or 1
+
+
+def run_locally(
+    work: Mapping[str, Job], processes: int | None
+) -> Generator[tuple[str, object], None, None]:
+    """With fewer processes than cores, the spare cores become threads within each."""
+    if not work:
+        return
+    cores = available_cores()
+    count = min(processes or cores, len(work))
+    workers = [Worker(threads=max(1, cores // count)) for _ in range(count)]
+    idle: queue.SimpleQueue[Worker] = queue.SimpleQueue()
+    for worker in workers:
+        idle.put(worker)
+
+    def run(job: Job) -> object:
+        worker = idle.get()
+        try:
+            return worker.run(job)
+        finally:
+            idle.put(worker)
+
+    pool = ThreadPoolExecutor(count)
+    try:
+        keys = {pool.submit(run, job): key for key, job in work.items()}
+        for future in as_completed(keys):
+            yield keys[future], future.result()
+    finally:
+        pool.shutdown(wait=False, cancel_futures=True)
+        for worker in workers:
+            worker.close()

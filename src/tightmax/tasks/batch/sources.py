@@ -1,0 +1,89 @@
+"""The files that jobs read, known by their content."""
+
+import hashlib
+import os
+from dataclasses import dataclass, field
+from functools import lru_cache
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from tightmax.readers.files import MEGABYTE, PathLike, locate, read_bytes
+
+if TYPE_CHECKING:
+    from tightmax.core.graph import Network
+
+MAX_MODEL_BYTES = 2048 * MEGABYTE
+CACHED_MODELS = 16
+
+
+@dataclass(frozen=True)
+class Source:
+    """A file, the files beside it that hold its weights, and a digest of them all."""
+
+    path: Path
+    digest: str
+    companions: tuple[str, ...] = ()
+
+    @classmethod
+    def of(cls, path: PathLike, limit: int = MAX_MODEL_BYTES) -> "Source":
+        path = locate(path)
+        content = read_bytes(path, limit)
+        companions = _external_data(content, path.parent)
+        digest = hashlib.sha256(content)
+        for name in companions:
+            digest.update(read_bytes(path.parent / name, limit))
+        return cls(path, digest.hexdigest(), companions)
+
+    def pack(self) -> "Parcel":
+        names = (self.path.name, *self.companions)
+        files = {name: (self.path.parent / name).read_bytes() for name in names}
+        return Parcel(str(self.path), self.digest, files)
+
+
+@dataclass(frozen=True)
+class Parcel:
+    """A source on its way to another machine. The first of `files` is the source itself."""
+
+    origin: str
+    digest: str
+    files: dict[str, bytes] = field(repr=False)
+
+    def unpack(self, store: Path) -> Source:
+        for name, content in self.files.items():
+            path = store / self.digest / name
+            if not path.exists() or path.stat().st_size != len(content):
+                path.parent.mkdir(parents=True, exist_ok=True)
+                path.write_bytes(content)
+        main, *companions = self.files
+        return Source(store / self.digest / main, self.digest, tuple(companions))
+
+
+@lru_cache(maxsize=CACHED_MODELS)
+def network(source: Source) -> "Network":
+    """The model in a source, loaded once in each worker."""
+    from tightmax.readers import load
+
+    return load(source.path)
+
+
+def _external_data(content: bytes, folder: Path) -> tuple[str, ...]:
+    """The files inside `folder` that an ONNX model refers to. The reader reports bad references."""
+    if b"\n\x08location" not in content:  # how protobuf writes the key of such a reference
+        return ()
+    import onnx
+    from google.protobuf.message import DecodeError
+
+    try:
+        graph = onnx.load_from_string(content).graph
+    except DecodeError:
+        return ()
+    tensors = [*graph.initializer, *(item.t for node in graph.node for item in node.attribute)]
+    names = {item.value for t in tensors for item in t.external_data if item.key == "location"}
+    return tuple(sorted(name for name in names if _is_inside(name, folder)))
+
+
+def _is_inside(name: str, folder: Path) -> bool:
+    if not isinstance(name, str) or Path(name).is_absolute() or ".." in Path(name).parts:
+        return False
+    path = folder / name
+    return os.path.isfile(path) and path.resolve().is_relative_to(folder.resolve())
