@@ -1,0 +1,76 @@
+"""`tightmax certify`: certified accuracy or score over a data set."""
+
+import dataclasses
+import math
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from tightmax.cli import flags
+from tightmax.cli.terminal import print_json, progress_bar, say
+from tightmax.core.options import Options
+
+
+def certify(
+    models: Annotated[list[Path], typer.Argument(help="ONNX files. Several are an ensemble.")],
+    data: Annotated[Path, typer.Option(help="An .npz file with arrays x and y, or a CSV file.")],
+    eps: Annotated[float, typer.Option(help="The radius of the ball around each input.")],
+    norm: Annotated[float, typer.Option(help="The ball's norm: 1, 2 or inf.")] = math.inf,
+    clip: Annotated[
+        tuple[float, float] | None,
+        typer.Option(metavar="LOW HIGH", help="The range that inputs stay in."),
+    ] = None,
+    score: Annotated[str, typer.Option(help="accuracy, nll or brier.")] = "accuracy",
+    timeout: Annotated[float, typer.Option(metavar="S", help="Seconds for each input.")] = 10,
+    first: Annotated[
+        int | None, typer.Option(min=1, metavar="N", help="Take only the first N inputs.")
+    ] = None,
+    label_column: Annotated[
+        str | None, typer.Option(help="In a CSV file: first, last, or a name in the header.")
+    ] = None,
+    out: Annotated[
+        Path | None, typer.Option(help="A CSV file with a row per input. A rerun resumes from it.")
+    ] = None,
+    overwrite: flags.Overwrite = False,
+    json: flags.Json = False,
+    jobs: flags.Jobs = None,
+    scheduler: flags.Scheduler = None,
+    softmax: flags.Softmax = Options.softmax,
+    attack: flags.Attack = Options.attack,
+    branch: flags.Branch = Options.branch,
+    device: flags.Device = Options.device,
+    memory: flags.Memory = Options.memory,
+) -> None:
+    """Bound a model's worst-case accuracy or score over a data set."""
+    from tightmax.readers.tables import read_data
+    from tightmax.tasks.certify import certify as certify_data
+
+    x, y = read_data(data, label_column)
+    with progress_bar(resumable=out is not None) as progress:
+        result = certify_data(
+            models,
+            (x[:first], y[:first]),
+            eps,
+            norm=norm,
+            clip=clip,
+            score=score,
+            timeout=timeout,
+            name=str(data),
+            out=out,
+            overwrite=overwrite,
+            jobs=jobs,
+            scheduler=scheduler,
+            progress=progress,
+            softmax=softmax,
+            attack=attack,
+            branch=branch,
+            device=device,
+            memory=memory,
+        )
+    if failed := [item for item in result.items if item.error]:
+        say(f"warning: {len(failed)} input(s) failed and count as unknown: {failed[0].error}")
+    if json:
+        print_json(dataclasses.asdict(result))
+    else:
+        print(result)

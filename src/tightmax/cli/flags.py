@@ -1,0 +1,33 @@
+"""Options that several commands take."""
+
+from typing import Annotated
+
+from typer import Option
+
+_METHOD, _SCALE = "Method", "Scale"
+
+Json = Annotated[bool, Option("--json", help="Print one JSON object instead.")]
+Softmax = Annotated[
+    str | None,
+    Option(
+        metavar="METHOD",
+        help="interval, shi, lin, er, lse, vertex, centred or joint. Default: the tighter per row.",
+        rich_help_panel=_METHOD,
+    ),
+]
+Attack = Annotated[bool, Option(help="Search for counterexamples.", rich_help_panel=_METHOD)]
+Branch = Annotated[bool, Option(help="Split what bounds leave open.", rich_help_panel=_METHOD)]
+Device = Annotated[str, Option(help="A torch device: cpu or cuda.", rich_help_panel=_METHOD)]
+Memory = Annotated[
+    float, Option(metavar="GB", help="Memory budget of each process.", rich_help_panel=_METHOD)
+]
+Jobs = Annotated[
+    int | None,
+    Option(min=1, help="Worker processes. Default: one for each core.", rich_help_panel=_SCALE),
+]
+Scheduler = Annotated[
+    str | None, Option(metavar="ADDRESS", help="Run on this Dask cluster.", rich_help_panel=_SCALE)
+]
+Overwrite = Annotated[
+    bool, Option("--overwrite", help="Discard the results in --out and start again.")
+]

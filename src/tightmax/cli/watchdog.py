@@ -1,0 +1,30 @@
+"""A hard stop for work that overruns its time."""
+
+import contextlib
+import threading
+import time
+from collections.abc import Callable, Iterator
+
+from tightmax.cli.terminal import stop
+
+
+@contextlib.contextmanager
+def watchdog(moment: float, last_words: Callable[[], None]) -> Iterator[None]:
+    """If the block is still running at `moment` (monotonic), call `last_words` and exit with 0."""
+    first = threading.Lock()  # whoever takes this gives the answer
+
+    def expire() -> None:
+        if first.acquire(blocking=False):
+            try:
+                last_words()
+            finally:
+                stop(0)
+
+    timer = threading.Timer(min(moment - time.monotonic(), threading.TIMEOUT_MAX), expire)
+    timer.daemon = True
+    timer.start()
+    try:
+        yield
+    finally:
+        first.acquire()
+        timer.cancel()
