@@ -4,10 +4,11 @@ from dataclasses import dataclass
 
 import torch
 from torch import Tensor
+from torch.nn.functional import logsigmoid
 
 from tightmax.core.interval import Interval
 from tightmax.core.rounding import LIBRARY_ULPS, gamma, round_down, round_up
-from tightmax.relaxations.planes import Plane, dot, exp_range, largest
+from tightmax.relaxations.planes import Plane, dot, exp_range, largest, sum_error
 from tightmax.relaxations.ranges import ABSENT, ScoreRanges, select
 
 
@@ -17,24 +18,33 @@ def probability_range(ranges: ScoreRanges) -> Interval:
     On a box, `p̲_j = 1/(1 + Σ_{k≠j} e^{u_k − l_j})`, and `p̄_j` swaps `l` and `u`. That is exact.
     Differences and centred ranges tighten it where they are given.
     """
-    found = _from_odds(box_log_odds(ranges.scores))
-    if ranges.differences is not None:
-        found = found.meet(_from_odds(gap_log_odds(ranges.gaps)))
+    found = _from_odds(_log_odds(ranges))
     if ranges.centred is not None:
         found = found.meet(_from_expansion(ranges))
     return select(ranges.kept, found, 0.0)
 
 
-def box_log_odds(box: Interval) -> Interval:
-    """Range of `log(p_j / (1 − p_j))` on a finite box, in O(K)."""
+def log_probability_range(ranges: ScoreRanges) -> Interval:
+    """Range of each output of log-softmax. It is finite, and below −HUGE for masked keys."""
+    odds = _log_odds(ranges)
+    return Interval(
+        round_down(logsigmoid(odds.lower), 2 * LIBRARY_ULPS),
+        round_up(logsigmoid(odds.upper), 2 * LIBRARY_ULPS).clamp_max(0),
+    )
+
+
+def _log_odds(ranges: ScoreRanges) -> Interval:
+    """Range of `log(p_j / (1 − p_j))`."""
+    odds = _box_log_odds(ranges.scores)
+    if ranges.differences is None:
+        return odds
+    indices = ranges.indices
+    others = select(indices[:, None] != indices, ranges.gaps(indices), ABSENT)
+    return odds.meet(_widen(-others.upper.logsumexp(-1), -others.lower.logsumexp(-1)))
+
+
+def _box_log_odds(box: Interval) -> Interval:
     return _widen(_lead(box.lower, box.upper), _lead(box.upper, box.lower))
-
-
-def gap_log_odds(gaps: Interval) -> Interval:
-    """Range of `log(p_j / (1 − p_j))` from the ranges (..., K, K) of `x_k − x_j`."""
-    own = torch.eye(gaps.lower.shape[-1], dtype=torch.bool, device=gaps.lower.device)
-    others = select(~own, gaps, ABSENT)
-    return _widen(-others.upper.logsumexp(-1), -others.lower.logsumexp(-1))
 
 
 def _lead(own: Tensor, rivals: Tensor) -> Tensor:
@@ -50,10 +60,7 @@ def _lead(own: Tensor, rivals: Tensor) -> Tensor:
 
 
 def _widen(lower: Tensor, upper: Tensor) -> Interval:
-    # A shifted sum of exponentials is at least 1 and is off by under 3K + 4·LIBRARY_ULPS units,
-    # and its logarithm is at most log K.
-    keys = lower.shape[-1]
-    error = gamma(2 * keys + LIBRARY_ULPS * (2 + keys.bit_length()))
+    error = sum_error(lower.shape[-1])
     return Interval(round_down(lower) - error, round_up(upper) + error)
 
 
@@ -69,7 +76,7 @@ def _from_expansion(ranges: ScoreRanges) -> Interval:
     expansion = ranges.expansion
     logs = expansion.logs
     terms = exp_range(Interval(logs.lower.clamp_max(300), logs.upper.clamp_max(0)))
-    found = _from_odds(box_log_odds(logs)).meet(
+    found = _from_odds(_box_log_odds(logs)).meet(
         Interval(terms.lower / expansion.total, terms.upper)
     )
     lower = round_down(found.lower, ranges.keys).clamp_min(0)

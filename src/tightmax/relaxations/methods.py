@@ -5,9 +5,14 @@ from enum import StrEnum
 
 from tightmax.errors import InputError
 from tightmax.relaxations.centred import Centred
+from tightmax.relaxations.er import er_planes
 from tightmax.relaxations.interval import ProbabilityBox
+from tightmax.relaxations.joint import Joint
+from tightmax.relaxations.lin import lin_planes
+from tightmax.relaxations.lse import lse_planes
 from tightmax.relaxations.planes import Relaxation
 from tightmax.relaxations.ranges import ScoreRanges
+from tightmax.relaxations.shi import shi_planes
 from tightmax.relaxations.vertex import Vertex
 
 
@@ -24,8 +29,13 @@ class SoftmaxMethod(StrEnum):
 
 _BUILDERS: dict[SoftmaxMethod, Callable[[ScoreRanges], Relaxation]] = {
     SoftmaxMethod.INTERVAL: ProbabilityBox.of,
+    SoftmaxMethod.SHI: shi_planes,
+    SoftmaxMethod.LIN: lin_planes,
+    SoftmaxMethod.ER: er_planes,
+    SoftmaxMethod.LSE: lse_planes,
     SoftmaxMethod.VERTEX: Vertex.of,
     SoftmaxMethod.CENTRED: Centred.of,
+    SoftmaxMethod.JOINT: Joint.of,
 }
 
 

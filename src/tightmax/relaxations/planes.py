@@ -56,6 +56,15 @@ def largest(weights: Tensor) -> Tensor:
     return weights.detach().abs().amax(-1) + TINY
 
 
+def sum_error(keys: int) -> float:
+    """Error in the logarithm of a sum of exponentials that was shifted by its largest term.
+
+    The sum is at least 1 and is off by under `3K + 4·LIBRARY_ULPS` units, and its logarithm is at
+    most `log K`.
+    """
+    return gamma(2 * keys + LIBRARY_ULPS * (2 + keys.bit_length()))
+
+
 def exp_range(exponent: Interval) -> Interval:
     """Outward range of exp."""
     return Interval(

@@ -31,6 +31,17 @@ def centre_weights(centre: Tensor, keep: Tensor | None = None) -> Tensor:
     return torch.where(counted if keep is None else counted & keep, weights, 0.0)
 
 
+def jensen_shift(weights: Tensor, magnitude: Tensor) -> Tensor:
+    """A number (..., 1) with `logsumexp(x) ≥ weights·x − shift` wherever `|x| ≤ magnitude`.
+
+    By Jensen's inequality that is `Σ w log w`, for any weights that sum to 1. These miss 1 by
+    rounding, which costs a share of `weights·|x|`.
+    """
+    logs = torch.where(weights > 0, weights, 1.0).log()
+    rounding = gamma(2 * weights.shape[-1] + 2 * LIBRARY_ULPS)
+    return (weights * (logs + rounding * (magnitude - logs + 2))).sum(-1, keepdim=True)
+
+
 def tame(box: Interval) -> Interval:
     """A finite box on which softmax takes every value that it takes on `box`. NaN says nothing."""
     return Interval(
@@ -48,8 +59,7 @@ def select(chosen: Tensor, box: Interval, other: float) -> Interval:
 class Expansion:
     """The scores less their weighted mean: `z = x − weights·x + shift`, so `Σeᶻ ≥ 1`.
 
-    That is Jensen's inequality, with `shift` just above `Σ w log w`. It holds for any weights
-    that sum to 1 up to rounding, whether or not they are the centre's true softmax.
+    That holds whether or not the weights are the centre's true softmax (see `jensen_shift`).
     Only the `active` keys take part; the rest are masked or faint, and have weight 0.
     """
 
@@ -135,18 +145,26 @@ class ScoreRanges:
             return box.midpoint
         return torch.fmin(torch.fmax(self.centre, box.lower), box.upper)
 
-    @cached_property
-    def gaps(self) -> Interval:
-        """Finite range of `x_k − x_j` at `[j, k]`, from the box and `differences`: (..., K, K)."""
+    @property
+    def indices(self) -> Tensor:
+        return torch.arange(self.keys, device=self.box.lower.device)
+
+    def gaps(self, outputs: Tensor) -> Interval:
+        """Finite range of `x_k − x_j` for each `j` in `outputs` (J,) or (..., J): (..., J, K)."""
         lower, upper = self.scores.lower, self.scores.upper
+        own = outputs.expand(*lower.shape[:-1], -1)
         gaps = Interval(
-            round_down(lower[..., None, :] - upper[..., None]),
-            round_up(upper[..., None, :] - lower[..., None]),
+            round_down(lower[..., None, :] - upper.gather(-1, own)[..., None]),
+            round_up(upper[..., None, :] - lower.gather(-1, own)[..., None]),
         )
         if self.differences is not None:
-            pairs = self.kept[..., None] & self.kept[..., None, :]
-            gaps = gaps.meet(select(pairs, tame(self.differences), math.nan))
-        return select(~torch.eye(self.keys, dtype=torch.bool, device=lower.device), gaps, 0.0)
+            rows = own[..., None].expand_as(gaps.lower)
+            given = Interval(
+                self.differences.lower.gather(-2, rows), self.differences.upper.gather(-2, rows)
+            )
+            pairs = self.kept.gather(-1, own)[..., None] & self.kept[..., None, :]
+            gaps = gaps.meet(select(pairs, tame(given), math.nan))
+        return select(own[..., None] != self.indices, gaps, 0.0)
 
     @cached_property
     def expansion(self) -> Expansion:
@@ -158,11 +176,10 @@ class ScoreRanges:
         def mean(values: Tensor) -> Tensor:
             return (weights * values).sum(-1, keepdim=True)
 
-        rounding = gamma(2 * self.keys + 2 * LIBRARY_ULPS)
-        entropy = -mean(torch.where(weights > 0, weights, 1.0).log())
         magnitude = (box.magnitude + centre.abs()).detach()
-        common = (mean(magnitude) + entropy + 2).detach()
-        shift, size = rounding * common - entropy, magnitude + common
+        shift = jensen_shift(weights, magnitude)
+        size = (magnitude + mean(magnitude) + shift.abs() + 1).detach()
+        rounding = gamma(2 * self.keys + 8)
         own = weights * (box.upper - box.lower)
         logs = Interval(box.lower + own - mean(box.upper), box.upper - own - mean(box.lower))
         base = centre - mean(centre)
