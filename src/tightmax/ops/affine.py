@@ -17,6 +17,10 @@ class Shift(LinearOp):
 
     offset: Constant
 
+    @property
+    def bias(self) -> Tensor:
+        return self.offset.value
+
     def evaluate(self, *inputs: Tensor) -> Tensor:
         return inputs[0] + self.offset.value
 
@@ -53,6 +57,8 @@ class Scale(LinearOp):
 class Dense(LinearOp):
     """`x @ weight`: (..., n) by (n, m), or (..., r, n) by (..., n, m) that broadcasts to `x`."""
 
+    mixes = True
+
     weight: Constant
 
     def apply(self, *inputs: Tensor) -> Tensor:
@@ -76,11 +82,34 @@ def _product(batch: Tensor, matrix: Tensor) -> Tensor:
 
 
 @dataclass(frozen=True, eq=False)
+class Centre(LinearOp):
+    """`x` minus its mean over the last axis."""
+
+    mixes = True
+
+    def apply(self, *inputs: Tensor) -> Tensor:
+        return inputs[0] - inputs[0].mean(-1, keepdim=True)
+
+    def transpose(self, weights: Tensor) -> tuple[Tensor, ...]:
+        return (self.apply(weights),)
+
+    def absolute(self, *inputs: Tensor) -> Tensor:
+        size = inputs[0].shape[-1]
+        return inputs[0] * (1 - 2 / size) + inputs[0].mean(-1, keepdim=True)
+
+    def rounding(self, *magnitudes: Tensor) -> Tensor:
+        size = magnitudes[0].shape[-1]
+        return gamma(size + 2) * (magnitudes[0] + magnitudes[0].mean(-1, keepdim=True))
+
+
+@dataclass(frozen=True, eq=False)
 class Conv(LinearOp):
     """Convolution without bias over one to three axes of an input of shape `source` (N, C, ...).
 
     The weight is (out, C / groups, ...), and `padding` adds zeros to both ends of each axis.
     """
+
+    mixes = True
 
     weight: Constant
     source: Shape

@@ -1,6 +1,7 @@
 """What an operator must state. Shapes in these docstrings leave out the leading batch axis."""
 
 from abc import ABC, abstractmethod
+from typing import ClassVar
 
 import torch
 from torch import Tensor
@@ -12,6 +13,9 @@ from tightmax.core.rounding import TINY, inflate
 class Op(ABC):
     """A frozen dataclass of static settings and weights."""
 
+    # Whether an entry of the output can depend on several entries of one input.
+    mixes: ClassVar[bool] = False
+
     @abstractmethod
     def evaluate(self, *inputs: Tensor) -> Tensor:
         """The value, on inputs that carry one extra leading batch axis."""
@@ -20,9 +24,23 @@ class Op(ABC):
     def interval(self, *inputs: Interval) -> Interval:
         """Encloses the true value over boxes, rounding included. No batch axis."""
 
+    @abstractmethod
+    def influence(self, position: int, marks: Tensor) -> Tensor:
+        """Positive wherever the output depends on a marked entry of that input. Batched.
+
+        The result may have length 1 on an axis along which it is constant.
+        """
+
 
 class LinearOp(Op):
-    """An affine map `W·x + b`. `apply`, `transpose` and `absolute` work on batches."""
+    """An affine map `W·x + b`. `apply`, `transpose` and `absolute` work on batches.
+
+    With several inputs, the map is the sum of what it does to each one alone.
+    """
+
+    @property
+    def bias(self) -> Tensor | None:
+        return None
 
     @abstractmethod
     def apply(self, *inputs: Tensor) -> Tensor:
@@ -38,6 +56,9 @@ class LinearOp(Op):
     def absolute(self, *inputs: Tensor) -> Tensor:
         """`|W|·x`. The default serves maps whose entries are all 0 or 1."""
         return self.apply(*inputs)
+
+    def influence(self, position: int, marks: Tensor) -> Tensor:
+        return self.absolute(marks)
 
     def rounding(self, *magnitudes: Tensor) -> Tensor | None:
         """An `e`, shaped like the output, that bounds all error for inputs with `|x| ≤ magnitudes`.

@@ -80,6 +80,8 @@ class Scatter(LinearOp):
 class Sum(LinearOp):
     """Sum over an axis of length `size`, which stays with length 1."""
 
+    mixes = True
+
     axis: int
     size: int
 
@@ -100,7 +102,7 @@ class Add(LinearOp):
     """Sum of two perturbed tensors of one shape."""
 
     def apply(self, *inputs: Tensor) -> Tensor:
-        return inputs[0] + inputs[1]
+        return sum(inputs[1:], inputs[0])
 
     def transpose(self, weights: Tensor) -> tuple[Tensor, ...]:
         return weights, weights

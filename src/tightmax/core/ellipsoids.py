@@ -1,0 +1,73 @@
+"""Batches of small ellipsoids.
+
+A matrix `P` (..., n, n) stands for the vectors `δ` with `(λ·δ)² ≤ λᵀPλ` for every `λ`. A factor
+`L` with `P ⪯ LLᵀ` writes the same vectors as `L·u` with `‖u‖₂ ≤ 1`.
+"""
+
+import torch
+from torch import Tensor
+
+from tightmax.core.rounding import TINY, gamma, inflate
+
+# Elements of scratch space for one piece of a pairwise computation.
+_PIECE = 2**22
+
+
+def diagonal(matrix: Tensor) -> Tensor:
+    return matrix.diagonal(dim1=-2, dim2=-1)
+
+
+def factor(matrix: Tensor, steps: int) -> Tensor:
+    """A factor of a matrix whose entries were summed from squares in `steps` operations.
+
+    Those sums and Cholesky's method each miss entry (i, j) by at most `γ·sqrt(P_ii·P_jj)`, which
+    `n·γ·diag(P)` dominates. If the method fails, `n·diag(P)` dominates `P` itself.
+    """
+    size = matrix.shape[-1]
+    squares = diagonal(matrix) + TINY**2
+    # Scaling to a unit diagonal keeps the factorisation clear of underflow.
+    scale = squares.sqrt()
+    unit = matrix / scale[..., None] / scale[..., None, :]
+    eye = torch.eye(size, dtype=matrix.dtype, device=matrix.device)
+    margin = max(4 * size * gamma(steps + size), 2.0**-30)
+    root, failed = torch.linalg.cholesky_ex(torch.lerp(unit, eye * (1 + margin), eye))
+    if failed.any():
+        root = torch.where(failed[..., None, None] == 0, root, eye * (size + 1) ** 0.5)
+    return root * scale[..., None]
+
+
+def largest_singular_value(matrix: Tensor) -> Tensor:
+    """An upper bound, from the Frobenius norm of `(AᵀA)⁸`. It needs no eigen-solver.
+
+    The matrix is scaled to Frobenius norm 1 first, so that the powers cannot underflow. Each
+    product then loses at most a share `n·γ_n` of the largest eigenvalue.
+    """
+    size = max(matrix.shape[-2:])
+    scale = torch.linalg.matrix_norm(matrix) + TINY
+    power = matrix / scale[..., None, None]
+    for _ in range(4):
+        power = power.mT @ power
+    return inflate(scale * (torch.linalg.matrix_norm(power) + TINY) ** (1 / 16), 8 * size * size)
+
+
+def largest_dot(left: Tensor, right: Tensor) -> Tensor:
+    """Bound on `|a·b|` for each pair of factors (..., m, k, k) and (..., n, k, k): (..., m, n)."""
+    size = left.shape[-1]
+    rows = max(1, _PIECE // right.numel())
+    pieces = [
+        largest_singular_value(torch.einsum("...ida,...jdb->...ijab", piece, right))
+        for piece in left.split(rows, -3)
+    ]
+    norms = torch.linalg.matrix_norm(left)[..., None] * torch.linalg.matrix_norm(right)[..., None, :]
+    return inflate(torch.cat(pieces, -2) + gamma(size) * norms)
+
+
+def weighted_sum(weights: Tensor, factors: Tensor) -> Tensor:
+    """A factor around `Σ_l a_il·δ_l` with `|a| ≤ weights` (..., m, k) and `δ_l` in `factors[l]`.
+
+    By Cauchy-Schwarz, `(Σ a_l·r_l)² ≤ (Σ a_l·s_l)·Σ a_l·r_l²/s_l` for any positive sizes `s_l`.
+    """
+    sizes = torch.linalg.matrix_norm(factors) + TINY
+    shapes = factors @ (factors.mT / sizes[..., None, None])
+    matrix = (weights @ shapes.flatten(-2)) * (weights @ sizes[..., None])
+    return factor(matrix.unflatten(-1, shapes.shape[-2:]), 2 * weights.shape[-1] + shapes.shape[-1])

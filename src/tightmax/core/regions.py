@@ -1,0 +1,160 @@
+"""The regions that users describe: boxes and balls."""
+
+import math
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from tightmax.core.graph import Shape
+from tightmax.core.input_set import Balls, InputSet
+from tightmax.core.interval import Interval
+from tightmax.core.rounding import round_down, round_up
+from tightmax.errors import InputError
+
+
+def as_numbers(values: Any, name: str, finite: bool = True) -> Tensor:
+    """A float64 copy of a number, a list, an array or a tensor."""
+    try:
+        if isinstance(values, Tensor):
+            tensor = values.to("cpu", torch.float64, copy=True)
+        else:
+            tensor = torch.from_numpy(np.array(values, dtype=np.float64))
+    except (TypeError, ValueError) as error:
+        raise InputError(f"{name} must be an array of numbers: {error}") from None
+    if tensor.isnan().any() or (finite and tensor.isinf().any()):
+        raise InputError(f"{name} has an entry that is NaN or infinite")
+    return tensor
+
+
+def fitted(tensor: Tensor, shape: Shape, name: str = "the region") -> Tensor:
+    """`tensor` in a model's input shape, from which it may differ by axes of length 1, or be flat."""
+    own, wanted = ([n for n in sizes if n != 1] for sizes in (tensor.shape, shape))
+    if own != wanted and own != [math.prod(shape)]:
+        raise InputError(
+            f"{name} has shape {list(tensor.shape)}, but the model's input has shape {list(shape)}"
+        )
+    return tensor.reshape(shape)
+
+
+@dataclass(frozen=True, eq=False)
+class Box:
+    """Every input between `lower` and `upper`, which are shaped like one input of the model.
+
+    Two numbers stand for the same range in every entry.
+    """
+
+    lower: Any
+    upper: Any
+    _ends: Interval = field(init=False, repr=False)
+
+    def __post_init__(self) -> None:
+        lower, upper = as_numbers(self.lower, "lower"), as_numbers(self.upper, "upper")
+        if lower.dim() and upper.dim() and lower.shape != upper.shape:
+            shapes = f"{list(lower.shape)} and {list(upper.shape)}"
+            raise InputError(f"lower and upper must have one shape, not {shapes}")
+        if (lower > upper).any():
+            raise InputError(f"lower is above upper at index {(lower > upper).nonzero()[0].tolist()}")
+        object.__setattr__(self, "_ends", Interval(*torch.broadcast_tensors(lower, upper)))
+
+    def input_set(self, shape: Shape) -> InputSet:
+        ends = self._ends.lower, self._ends.upper
+        box = Interval(*(fitted(end, shape) if end.dim() else end.expand(shape) for end in ends))
+        return InputSet(box, box)
+
+
+@dataclass(frozen=True, eq=False)
+class Ball:
+    """Every input within `radius` of `x`, in the norm 1, 2 or inf, and within `clip` if given.
+
+    The norm runs over `axis`, so each position has its own ball; `axis=None` gives one ball over
+    the whole input. `where` is a boolean mask of what may move: either one entry per position
+    (the shape of `x` without `axis`) or one per entry of `x`.
+    """
+
+    x: Any
+    radius: float
+    norm: float = 2
+    where: Any = None
+    axis: int | None = -1
+    clip: tuple[Any, Any] | None = None
+    _set: InputSet = field(init=False, repr=False)
+
+    def __post_init__(self) -> None:
+        x = torch.atleast_1d(as_numbers(self.x, "x"))
+        radius = as_numbers(self.radius, "radius")
+        if radius.dim() or radius < 0:
+            raise InputError(f"radius must be one number, zero or more, not {self.radius}")
+        if str(self.norm) not in ("1", "1.0", "2", "2.0", "inf"):
+            raise InputError(f"norm must be 1, 2 or inf, not {self.norm!r}")
+        if self.axis is not None and not -x.dim() <= self.axis < x.dim():
+            raise InputError(f"axis {self.axis} does not exist in x of shape {list(x.shape)}")
+        free = self._free_entries(x) & (radius > 0)
+        inner = Interval(x - radius * free, x + radius * free)
+        box = Interval(
+            torch.where(free, round_down(inner.lower), x), torch.where(free, round_up(inner.upper), x)
+        )
+        if self.clip is not None:
+            limits = self._limits(x)
+            box, inner = box.meet(limits), inner.meet(limits)
+        balls = None
+        if float(self.norm) != math.inf and free.any():
+            axes = range(x.dim()) if self.axis is None else [self.axis % x.dim()]
+            from_end = tuple(axis - x.dim() for axis in axes)
+            balls = Balls(x, float(radius), int(float(self.norm)), from_end, free)
+        object.__setattr__(self, "_set", InputSet(box, inner, balls))
+
+    def _free_entries(self, x: Tensor) -> Tensor:
+        if self.where is None:
+            return torch.ones_like(x, dtype=torch.bool)
+        given = self.where.cpu().numpy() if isinstance(self.where, Tensor) else self.where
+        mask = torch.from_numpy(np.array(given))
+        if mask.dtype != torch.bool:
+            raise InputError("where must be a mask of booleans, not a list of indices or numbers")
+        shape = list(mask.shape)
+        if mask.dim() < x.dim():
+            mask = mask.reshape(*[1] * (x.dim() - 1 - mask.dim()), *shape)
+            mask = mask.unsqueeze(-1 if self.axis is None else self.axis)
+        try:
+            return mask.expand(x.shape)
+        except RuntimeError:
+            raise InputError(f"where has shape {shape}, but x has shape {list(x.shape)}") from None
+
+    def _limits(self, x: Tensor) -> Interval:
+        try:
+            lower, upper = (as_numbers(end, "clip", False).expand(x.shape) for end in self.clip or ())
+        except (TypeError, ValueError, RuntimeError):
+            raise InputError("clip must be a lower and an upper limit, such as (0, 1)") from None
+        if ((x < lower) | (x > upper)).any():
+            span = f"{x.min():g} to {x.max():g}"
+            raise InputError(f"x lies outside the clip range: its entries run from {span}")
+        return Interval(lower, upper)
+
+    def input_set(self, shape: Shape) -> InputSet:
+        own, balls = self._set, self._set.balls
+        box, inner = (
+            Interval(fitted(ends.lower, shape), fitted(ends.upper, shape))
+            for ends in (own.box, own.inner)
+        )
+        if balls is not None:
+            centre, free = balls.centre.reshape(shape), balls.free.reshape(shape)
+            balls = Balls(centre, balls.radius, balls.norm, _same_axes(balls, shape), free)
+        return InputSet(box, inner, balls)
+
+
+def _same_axes(balls: Balls, shape: Shape) -> tuple[int, ...]:
+    """The axes of `shape` that hold the entries which `balls.axes` hold."""
+    own = balls.centre.shape
+    if math.prod(own[axis] for axis in balls.axes) == math.prod(shape):
+        return tuple(range(-len(shape), 0))
+    (axis,) = balls.axes
+    after = math.prod(own[len(own) + axis + 1 :])
+    for candidate in range(len(shape)):
+        if shape[candidate] == own[axis] and math.prod(shape[candidate + 1 :]) == after:
+            return (candidate - len(shape),)
+    raise InputError(f"the ball's axis has no match in the model's input of shape {list(shape)}")
+
+
+Region = Box | Ball

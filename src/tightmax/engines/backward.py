@@ -1,0 +1,114 @@
+"""Linear lower bounds, by carrying an objective's weights back to the input."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+
+import torch
+from torch import Tensor
+
+from tightmax.core.graph import Graph
+from tightmax.core.input_set import InputSet, contract
+from tightmax.core.interval import Interval
+from tightmax.core.rounding import TINY, gamma
+from tightmax.ops import LinearOp
+from tightmax.ops.nonlinear import Planes, Relaxation
+
+# Weights on values, or positions of relaxations, by value. Each has a leading batch axis.
+ByValue = Mapping[int, Tensor]
+
+
+@dataclass(frozen=True, eq=False)
+class Transposed(Relaxation):
+    """A linear operator's own planes: exact but for rounding, which only float64 pays for."""
+
+    op: LinearOp
+    bias: Tensor | None
+    error: Tensor | None
+
+    @classmethod
+    def of(cls, op: LinearOp, error: Tensor | None) -> "Transposed":
+        if op.bias is None:
+            return cls(op, None, error)
+        assert error is not None
+        bias = op.bias.expand(error.shape).contiguous()
+        return cls(op, bias, error + gamma(bias.numel()) * bias.abs())
+
+    def lower(self, weights: Tensor, position: Tensor | None = None) -> Planes:
+        offset = weights.new_zeros(()) if self.bias is None else contract(weights, self.bias)
+        if self.error is not None and weights.dtype == torch.float64:
+            offset = offset - contract(weights.abs(), self.error) * (1 + gamma(self.error.numel()))
+        return Planes(self.op.transpose(weights), offset)
+
+
+@dataclass(frozen=True, eq=False)
+class Enclosure:
+    """A range for each value and a relaxation for each node, valid on `region`.
+
+    `relaxations[v − 1]` belongs to the node that makes value `v`. They may cover only the first
+    nodes of the graph.
+    """
+
+    graph: Graph
+    region: InputSet
+    boxes: tuple[Interval, ...]
+    relaxations: tuple[Relaxation, ...]
+
+
+@dataclass
+class Record:
+    """What a backward pass met at each nonlinear node, by value."""
+
+    weights: dict[int, Tensor] = field(default_factory=dict)
+    planes: dict[int, Planes] = field(default_factory=dict)
+
+
+def lower_plane(
+    enclosure: Enclosure,
+    value: int,
+    weights: Tensor,
+    positions: ByValue | None = None,
+    record: Record | None = None,
+) -> tuple[Tensor, Tensor]:
+    """`(slope, offset)` with `weights·value ≥ slope·input + offset`, for each item of a batch."""
+    pending, offsets = {value: weights}, [weights.new_zeros(len(weights))]
+    rigorous = weights.dtype == torch.float64
+    for current in range(value, 0, -1):
+        if current not in pending:
+            continue
+        relaxation, carried = enclosure.relaxations[current - 1], pending.pop(current)
+        planes = relaxation.lower(carried, (positions or {}).get(current))
+        if record is not None and not isinstance(relaxation, Transposed):
+            record.weights[current], record.planes[current] = carried, planes
+        if planes.offset.dim():
+            offsets.append(planes.offset)
+        sources = enclosure.graph.nodes[current - 1].inputs
+        for source, slope in zip(sources, planes.slopes, strict=True):
+            if source in pending:
+                slope = slope + pending[source]
+                if rigorous:
+                    offsets.append(-gamma(1) * contract(slope.abs(), enclosure.boxes[source].magnitude))
+            pending[source] = slope
+    terms = torch.stack(offsets)
+    offset = terms.sum(0)
+    if rigorous:
+        offset = offset - gamma(len(terms)) * terms.detach().abs().sum(0) - TINY
+    return pending[0], offset
+
+
+def minimum(region: InputSet, slope: Tensor, offset: Tensor) -> Tensor:
+    """Lower bound on a plane over the region. NaN becomes −inf."""
+    least = region.minimum(slope)
+    found = least + offset - gamma(1) * (least.abs() + offset.abs()).detach()
+    return torch.where(found.isfinite(), found, -torch.inf)
+
+
+def lower_bounds(
+    enclosure: Enclosure, value: int, weights: Tensor, positions: ByValue | None = None
+) -> Tensor:
+    return minimum(enclosure.region, *lower_plane(enclosure, value, weights, positions))
+
+
+def unit_rows(entries: Tensor, like: Tensor) -> Tensor:
+    """A batch of weights, each of which picks one flat entry of a value shaped like `like`."""
+    rows = like.new_zeros(len(entries), like.numel())
+    return rows.scatter_(1, entries[:, None], 1.0).reshape(len(entries), *like.shape)

@@ -1,0 +1,301 @@
+"""Smooth functions of one variable. Each states its value, its derivative and where it bends."""
+
+import math
+from abc import abstractmethod
+from dataclasses import dataclass
+from itertools import pairwise
+from typing import ClassVar
+
+import torch
+from torch import Tensor
+
+from tightmax.core.interval import Interval
+from tightmax.core.rounding import LIBRARY_ULPS, TINY, gamma
+from tightmax.ops.elementwise import Elementwise, Fan, FanLines
+
+_NOISE = gamma(4 * LIBRARY_ULPS)
+
+
+class Curve(Elementwise):
+    """For any slope `k`, the best intercept below is the least value of `f(x) − k·x`.
+
+    On a concave piece that is at an end. On a convex piece, bisection on the derivative brackets
+    it, and the tangent at the bracket's end bounds it. The line above is the same for `−f`.
+    """
+
+    # Where the curvature changes sign, and whether the leftmost piece is convex. An error of one
+    # unit in these places, or in `turns`, moves a bound by far less than its rounding allowance.
+    inflections: ClassVar[tuple[float, ...]] = ()
+    starts_convex: ClassVar[bool] = True
+    turns: ClassVar[tuple[float, ...]] = ()  # where the derivative is 0
+    limits: ClassVar[tuple[float, float]] = (-math.inf, math.inf)
+    # 1 where the derivative is accurate only in absolute terms, and the value only relative to x.
+    coarse: ClassVar[int] = 0
+
+    @abstractmethod
+    def derivative(self, x: Tensor) -> Tensor: ...
+
+    def _noise(self, x: Tensor, value: Tensor) -> Tensor:
+        """Bound on the error of a computed value."""
+        return _NOISE * (value.abs() + self.coarse * x.abs().clamp_max(64)).detach() + TINY
+
+    def interval(self, *inputs: Interval) -> Interval:
+        (box,) = inputs
+        inside = [torch.full_like(box.lower, x).clamp(box.lower, box.upper) for x in self.turns]
+        points = torch.stack([box.lower, box.upper, *inside])
+        values = self.evaluate(points)
+        noise = self._noise(points, values)
+        known = self._domain(box)
+        found = Interval(
+            torch.where(known, (values - noise).amin(0), -math.inf),
+            torch.where(known, (values + noise).amax(0), math.inf),
+        )
+        return found.meet(Interval(*(torch.full_like(box.lower, end) for end in self.limits)))
+
+    def _domain(self, box: Interval) -> Tensor:
+        return torch.ones_like(box.lower, dtype=torch.bool)
+
+    def is_defined_on(self, *inputs: Interval) -> bool:
+        return bool(self._domain(inputs[0]).all())
+
+    def lines(self, box: Interval, terms: int) -> FanLines:
+        lower, upper = box.lower, box.upper
+        wide = upper - lower > 2.0**-26 * box.magnitude + TINY
+        rise = self.evaluate(upper) - self.evaluate(lower)
+        chord = rise / torch.where(wide, upper - lower, 1.0)
+        left, middle, right = (self.derivative(lower.lerp(upper, t)) for t in (0.1, 0.5, 0.9))
+        slope = torch.stack([left, torch.where(wide, chord, middle), right])
+        below = Fan(slope, self._least(box, slope, 1)).widened(box, -1, terms)
+        above = Fan(slope, -self._least(box, slope, -1)).widened(box, 1, terms)
+        # An unbounded range, or one on which the curve overflows, gets level lines.
+        finite = (below.intercept + above.intercept).isfinite().all(0)
+        if not finite.all():
+            level, slope = self.interval(box), torch.where(finite, slope, 0.0)
+            margin = gamma(terms + 8) * level.magnitude
+            below = Fan(slope, torch.where(finite, below.intercept, level.lower - margin))
+            above = Fan(slope, torch.where(finite, above.intercept, level.upper + margin))
+        return FanLines(below, above)
+
+    def _least(self, box: Interval, slope: Tensor, sign: int) -> Tensor:
+        """Lower bound on `sign·(f(x) − slope·x)` over the box."""
+
+        def height(x: Tensor) -> Tensor:
+            value, line = self.evaluate(x), slope * x
+            return sign * (value - line) - self._noise(x, value) - _NOISE * line.abs().detach()
+
+        def tilt(x: Tensor) -> Tensor:
+            return sign * (self.derivative(x) - slope)
+
+        bends = [torch.full_like(box.lower, x).clamp(box.lower, box.upper) for x in self.inflections]
+        knots = [box.lower, *bends, box.upper]
+        heights = [height(knot) for knot in knots]
+        widest = float((box.upper - box.lower).detach().nan_to_num(0, 0).max())
+        for index, (start, end) in enumerate(pairwise(knots)):
+            convex = self._is_convex(index, box, sign)
+            if not convex.any():
+                continue
+            with torch.no_grad():
+                low, high = start.expand_as(slope), end.expand_as(slope)
+                for _ in range(min(7 + math.ceil(math.log2(1 + widest)), 64)):
+                    middle = low / 2 + high / 2
+                    falling = tilt(middle) < 0
+                    low, high = torch.where(falling, middle, low), torch.where(falling, high, middle)
+                middle = low / 2 + high / 2
+            # A tilt whose sign was misjudged is within its noise, over at most the whole piece.
+            doubt = _NOISE * (self.derivative(middle).abs() + slope.abs() + self.coarse)
+            fall = tilt(middle).abs() * (high - low) + 2 * doubt * (end - start)
+            heights.append(torch.where(convex, height(middle) - fall, heights[0]))
+        return torch.stack(heights).amin(0)
+
+    def _is_convex(self, piece: int, box: Interval, sign: int) -> Tensor:
+        """Whether `sign·f` is convex on that piece of each range."""
+        convex = (piece % 2 == 0) == (self.starts_convex == (sign > 0))
+        return torch.full_like(box.lower, convex, dtype=torch.bool)
+
+
+@dataclass(frozen=True, eq=False)
+class Exp(Curve):
+    """`eˣ`."""
+
+    limits = (0.0, math.inf)
+
+    def evaluate(self, *inputs: Tensor) -> Tensor:
+        return inputs[0].exp()
+
+    def derivative(self, x: Tensor) -> Tensor:
+        return x.exp()
+
+
+@dataclass(frozen=True, eq=False)
+class Log(Curve):
+    """`log x`, for `x > 0`."""
+
+    starts_convex = False
+
+    def evaluate(self, *inputs: Tensor) -> Tensor:
+        return inputs[0].log()
+
+    def derivative(self, x: Tensor) -> Tensor:
+        return 1 / x
+
+    def _domain(self, box: Interval) -> Tensor:
+        return box.lower > 0
+
+
+@dataclass(frozen=True, eq=False)
+class Sqrt(Curve):
+    """`√x`, for `x ≥ 0`."""
+
+    starts_convex = False
+
+    def evaluate(self, *inputs: Tensor) -> Tensor:
+        return inputs[0].sqrt()
+
+    def derivative(self, x: Tensor) -> Tensor:
+        return x.rsqrt() / 2
+
+    def _domain(self, box: Interval) -> Tensor:
+        return box.lower >= 0
+
+
+@dataclass(frozen=True, eq=False)
+class Reciprocal(Curve):
+    """`1/x`, for `x ≠ 0`."""
+
+    def evaluate(self, *inputs: Tensor) -> Tensor:
+        return 1 / inputs[0]
+
+    def derivative(self, x: Tensor) -> Tensor:
+        return -(1 / x).square()
+
+    def _domain(self, box: Interval) -> Tensor:
+        return (box.lower > 0) | (box.upper < 0)
+
+    def _is_convex(self, piece: int, box: Interval, sign: int) -> Tensor:
+        return sign * box.lower > 0
+
+
+@dataclass(frozen=True, eq=False)
+class Square(Curve):
+    """`x²`."""
+
+    turns = (0.0,)
+    limits = (0.0, math.inf)
+
+    def evaluate(self, *inputs: Tensor) -> Tensor:
+        return inputs[0].square()
+
+    def derivative(self, x: Tensor) -> Tensor:
+        return 2 * x
+
+
+@dataclass(frozen=True, eq=False)
+class Softplus(Curve):
+    """`log(1 + eˣ)`."""
+
+    limits = (0.0, math.inf)
+
+    def evaluate(self, *inputs: Tensor) -> Tensor:
+        return torch.logaddexp(inputs[0], torch.zeros_like(inputs[0]))
+
+    def derivative(self, x: Tensor) -> Tensor:
+        return x.sigmoid()
+
+
+@dataclass(frozen=True, eq=False)
+class Sigmoid(Curve):
+    """`1/(1 + e⁻ˣ)`."""
+
+    inflections = (0.0,)
+    limits = (0.0, 1.0)
+
+    def evaluate(self, *inputs: Tensor) -> Tensor:
+        return inputs[0].sigmoid()
+
+    def derivative(self, x: Tensor) -> Tensor:
+        return x.sigmoid() * (-x).sigmoid()
+
+
+@dataclass(frozen=True, eq=False)
+class Tanh(Curve):
+    """The hyperbolic tangent."""
+
+    inflections = (0.0,)
+    limits = (-1.0, 1.0)
+
+    def evaluate(self, *inputs: Tensor) -> Tensor:
+        return inputs[0].tanh()
+
+    def derivative(self, x: Tensor) -> Tensor:
+        return 4 * (2 * x).sigmoid() * (-2 * x).sigmoid()
+
+
+@dataclass(frozen=True, eq=False)
+class Erf(Curve):
+    """The error function."""
+
+    inflections = (0.0,)
+    limits = (-1.0, 1.0)
+    coarse = 1
+
+    def evaluate(self, *inputs: Tensor) -> Tensor:
+        return inputs[0].erf()
+
+    def derivative(self, x: Tensor) -> Tensor:
+        return 2 / math.sqrt(math.pi) * (-x.square()).exp()
+
+
+@dataclass(frozen=True, eq=False)
+class Gelu(Curve):
+    """`x·Φ(x)`, with `Φ` the normal distribution function."""
+
+    inflections = (-math.sqrt(2), math.sqrt(2))
+    starts_convex = False
+    turns = (-0.7517915246935645,)
+    limits = (-0.17, math.inf)
+    coarse = 1
+
+    def evaluate(self, *inputs: Tensor) -> Tensor:
+        return torch.nn.functional.gelu(inputs[0])
+
+    def derivative(self, x: Tensor) -> Tensor:
+        return (1 + (x / math.sqrt(2)).erf() + x * (-x.square() / 2).exp() * _SQRT_2_OVER_PI) / 2
+
+
+_SQRT_2_OVER_PI = math.sqrt(2 / math.pi)
+
+
+@dataclass(frozen=True, eq=False)
+class GeluTanh(Curve):
+    """`x·(1 + tanh(√(2/π)·(x + 0.044715x³)))/2`."""
+
+    inflections = (-1.4185040087908284, 1.4185040087908284)
+    starts_convex = False
+    turns = (-0.7524614220710163,)
+    limits = (-0.171, math.inf)
+    coarse = 1
+
+    def evaluate(self, *inputs: Tensor) -> Tensor:
+        return torch.nn.functional.gelu(inputs[0], approximate="tanh")
+
+    def derivative(self, x: Tensor) -> Tensor:
+        inner = 2 * _SQRT_2_OVER_PI * x * (1 + 0.044715 * x.square())
+        growth = 2 * _SQRT_2_OVER_PI * x * (1 + 3 * 0.044715 * x.square())
+        return inner.sigmoid() * (1 + growth * (-inner).sigmoid())
+
+
+@dataclass(frozen=True, eq=False)
+class Silu(Curve):
+    """`x/(1 + e⁻ˣ)`."""
+
+    inflections = (-2.3993572805154675, 2.3993572805154675)
+    starts_convex = False
+    turns = (-1.2784645427610738,)
+    limits = (-0.279, math.inf)
+    coarse = 1
+
+    def evaluate(self, *inputs: Tensor) -> Tensor:
+        return inputs[0] * inputs[0].sigmoid()
+
+    def derivative(self, x: Tensor) -> Tensor:
+        return x.sigmoid() * (1 + x * (-x).sigmoid())

@@ -1,0 +1,166 @@
+"""What a nonlinear operator must state: a relaxation, built from the ranges of its inputs.
+
+A relaxation has two faces. Its linearisation carries a zonotope forward. Its planes carry the
+weights of an objective backward, and may be tilted by a tunable `position`.
+"""
+
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Protocol
+
+import torch
+from torch import Tensor
+
+from tightmax.core.input_set import contract, total
+from tightmax.core.interval import Interval
+from tightmax.core.options import Options
+from tightmax.core.rounding import TINY, gamma, inflate
+from tightmax.ops.base import LinearOp, Op
+
+
+class Ranges(Protocol):
+    """What an operator may ask about an input `x = centre + δ`."""
+
+    @property
+    def centre(self) -> Tensor: ...
+
+    @property
+    def box(self) -> Interval:
+        """The range of each entry. It need not hold the centre."""
+
+    @property
+    def magnitude(self) -> Tensor:
+        """Bounds `|centre|` plus everything that makes up `δ`: the scale of rounding errors."""
+
+    def radius_of(self, row_map: LinearOp) -> Tensor:
+        """Bound on `|row_map(δ)|`, for a map that acts on each row of the last axis alone."""
+
+    def ellipsoid(self, axis: int = -1) -> Tensor:
+        """Factors (..., n, n) of an ellipsoid around `δ`, for each row along `axis`."""
+
+
+@dataclass(frozen=True, eq=False)
+class Spread:
+    """An error `Σ_s u_s·generators[s]`, with a vector `u` of its own in each row of the last axis.
+
+    `u` is in the unit ball of the norm whose dual is `dual`: 1 for a cube, 2 for a round ball.
+    """
+
+    generators: Tensor
+    dual: float
+
+    @property
+    def radius(self) -> Tensor:
+        norms = torch.linalg.vector_norm(self.generators, self.dual, 0)
+        return inflate(norms, len(self.generators))
+
+    def radius_along(self, weights: Tensor) -> Tensor:
+        products = torch.einsum("b...n,s...n->b...s", weights, self.generators)
+        return total(torch.linalg.vector_norm(products, self.dual, -1))
+
+
+@dataclass(frozen=True)
+class Planes:
+    """`weights·output ≥ Σ slopes[k]·inputs[k] + offset`, for each item of a batch of weights."""
+
+    slopes: tuple[Tensor, ...]
+    offset: Tensor
+
+
+class Relaxation(ABC):
+    """A frozen dataclass of tensors, valid while the inputs stay in the ranges that built it."""
+
+    @abstractmethod
+    def lower(self, weights: Tensor, position: Tensor | None = None) -> Planes:
+        """Sound in float64, rounding included, for any `position` with entries in [0, 1]."""
+
+    def start(self, weights: Tensor) -> Tensor | None:
+        """The position that `lower` takes by default, batch first. None if nothing can be tuned."""
+        return None
+
+
+@dataclass(frozen=True, eq=False)
+class Linearisation(Relaxation):
+    """`output = centre + Σ tangents[k](δ_k) + spreads + e`, with `|e| ≤ error`.
+
+    The error also covers the rounding made in applying the tangents, forward or backward.
+    `intercept` is the centre less the tangents' value at the inputs' centres.
+    """
+
+    centre: Tensor
+    tangents: tuple[LinearOp, ...]
+    intercept: Tensor
+    error: Tensor
+    spreads: tuple[Spread, ...]
+
+    @classmethod
+    def of(
+        cls,
+        inputs: Sequence[Ranges],
+        centre: Tensor,
+        tangents: tuple[LinearOp, ...],
+        error: Tensor,
+        spreads: tuple[Spread, ...] = (),
+    ) -> "Linearisation":
+        """Adds all rounding, and allows the centre a few roundings of its own size."""
+        intercept, sizes = centre, centre.abs() + error + sum(s.radius for s in spreads)
+        for tangent, ranges in zip(tangents, inputs, strict=True):
+            intercept = intercept - tangent.apply(ranges.centre[None])[0]
+            sizes = sizes + tangent.absolute(ranges.magnitude[None])[0]
+        steps = 2 * max(centre.numel(), *(ranges.centre.shape[-1] for ranges in inputs))
+        steps += sum(ranges.centre.numel() for ranges in inputs)
+        return cls(centre, tangents, intercept, error + gamma(steps) * sizes + TINY, spreads)
+
+    @property
+    def radius(self) -> Tensor:
+        """Bound on the spreads and the error together."""
+        return inflate(sum((spread.radius for spread in self.spreads), self.error), 4)
+
+    def lower(self, weights: Tensor, position: Tensor | None = None) -> Planes:
+        offset = contract(weights, self.intercept) - contract(weights.abs(), self.error)
+        for spread in self.spreads:
+            offset = offset - spread.radius_along(weights)
+        return Planes(tuple(tangent.transpose(weights)[0] for tangent in self.tangents), offset)
+
+
+@dataclass(frozen=True, eq=False)
+class Relaxed:
+    """The output's range, and the two faces of the relaxation. They may be one object."""
+
+    box: Interval
+    linearisation: Linearisation | None  # None leaves the zonotope with the range alone
+    planes: Relaxation
+
+
+@dataclass(frozen=True, eq=False)
+class Flat(Relaxation):
+    """The output's range alone: `w·y ≥ w·centre − |w|·radius`."""
+
+    centre: Tensor
+    radius: Tensor
+    origins: tuple[Tensor, ...]  # a zero tensor shaped like each input
+
+    @classmethod
+    def of(cls, inputs: Sequence[Ranges], box: Interval) -> "Flat":
+        centre = box.midpoint
+        radius = box.reach(centre) + gamma(centre.numel()) * box.magnitude
+        return cls(centre, radius, tuple(torch.zeros_like(ranges.centre) for ranges in inputs))
+
+    def lower(self, weights: Tensor, position: Tensor | None = None) -> Planes:
+        offset = contract(weights, self.centre) - contract(weights.abs(), self.radius)
+        return Planes(tuple(zero.expand(len(weights), *zero.shape) for zero in self.origins), offset)
+
+
+class NonlinearOp(Op):
+    @abstractmethod
+    def relax(self, *inputs: Ranges, options: Options) -> Relaxed: ...
+
+    def is_defined_on(self, *inputs: Interval) -> bool:
+        """Whether the operator has a real value everywhere in these boxes."""
+        return True
+
+
+def reach(ranges: Ranges) -> Tensor:
+    """Bound on `|δ|`."""
+    return ranges.box.reach(ranges.centre)

@@ -1,0 +1,181 @@
+"""Products of two perturbed tensors."""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from tightmax.core import ellipsoids
+from tightmax.core.constant import Constant
+from tightmax.core.input_set import contract, total
+from tightmax.core.interval import Interval
+from tightmax.core.options import Options
+from tightmax.core.rounding import TINY, gamma, inflate, round_down, round_up
+from tightmax.ops.affine import Scale
+from tightmax.ops.nonlinear import (
+    Linearisation,
+    NonlinearOp,
+    Planes,
+    Ranges,
+    Relaxation,
+    Relaxed,
+    Spread,
+    reach,
+)
+from tightmax.ops.tangents import Contraction, has_room_for_matrices
+
+
+def _place(ranges: Ranges, middle: Tensor, radius: Tensor) -> Tensor:
+    """Where the centre sits in the range, from 0 to 1."""
+    return (0.5 + (ranges.centre - middle) / (2 * radius)).detach().nan_to_num(0.5).clamp(0, 1)
+
+
+@dataclass(frozen=True, eq=False)
+class McCormick(Relaxation):
+    """`w·a·b ≥ θ·(|w|·s·a + w·r·b) − |w|·r·s` for `|a| ≤ r`, `|b| ≤ s` and any θ in [−1, 1].
+
+    `a` and `b` are the inputs less their midpoints, and θ is `2·position − 1`. The two ends are
+    McCormick's planes (1976).
+    """
+
+    middles: tuple[Tensor, Tensor]
+    radii: tuple[Tensor, Tensor]
+    error: Tensor  # r·s, and rounding
+
+    def start(self, weights: Tensor) -> Tensor:
+        return torch.full_like(weights, 0.5)
+
+    def lower(self, weights: Tensor, position: Tensor | None = None) -> Planes:
+        (x, y), (r, s) = self.middles, self.radii
+        on_x, on_y = weights * y, weights * x
+        if position is not None:
+            tilt = 2 * position - 1
+            on_x, on_y = on_x + tilt * weights.abs() * s, on_y + tilt * weights * r
+        offset = contract(weights, x * y) - contract(on_x, x) - contract(on_y, y)
+        return Planes((on_x, on_y), offset - contract(weights.abs(), self.error))
+
+
+@dataclass(frozen=True, eq=False)
+class Multiply(NonlinearOp):
+    """`x·y`, entry by entry, for two tensors of one shape."""
+
+    def evaluate(self, *inputs: Tensor) -> Tensor:
+        return inputs[0] * inputs[1]
+
+    def influence(self, position: int, marks: Tensor) -> Tensor:
+        return marks
+
+    def interval(self, *inputs: Interval) -> Interval:
+        x, y = inputs
+        corners = torch.stack([a * b for a in (x.lower, x.upper) for b in (y.lower, y.upper)])
+        return Interval(round_down(corners.amin(0)), round_up(corners.amax(0)))
+
+    def relax(self, *inputs: Ranges, options: Options) -> Relaxed:
+        x, y = inputs
+        middles = x.box.midpoint, y.box.midpoint
+        r, s = x.box.reach(middles[0]), y.box.reach(middles[1])
+        error = r * s + gamma(8 * r.numel() + 16) * x.magnitude * y.magnitude + TINY
+        centre = middles[1] * x.centre + middles[0] * (y.centre - middles[1])
+        tangents = Scale(Constant(middles[1])), Scale(Constant(middles[0]))
+        return Relaxed(
+            self.interval(x.box, y.box),
+            Linearisation.of(inputs, centre, tangents, error),
+            McCormick(middles, (r, s), error),
+        )
+
+
+@dataclass(frozen=True, eq=False)
+class Mixture(Relaxation):
+    """Planes for `X @ Y` that apply the weights `W` to the rows of `Y` before relaxing.
+
+    `Σ W∘(δX δY) = Σ_il a_il·b_il`, with `a = X − middle` and `b_il = W_i·δY_l`. The ellipsoid of
+    row `l` bounds `|b_il|` by `C_il`, and then `a·b ≥ θ·(C·a + r·b) − r·C` as in `McCormick`.
+    At θ = −1 and a lower end of 0, each row of `Y` counts at its own worst value.
+    `X` is (..., m, k), and so is the position of each item.
+    """
+
+    middle: Tensor
+    radius: Tensor
+    default: Tensor
+    rows: Tensor  # (..., k, n): the centre of Y
+    reach: Tensor  # (..., k, n)
+    factors: Tensor  # (..., k, n, n)
+    rounding: Tensor  # (..., m, n)
+
+    def start(self, weights: Tensor) -> Tensor:
+        return self.default.expand(len(weights), *self.default.shape)
+
+    def lower(self, weights: Tensor, position: Tensor | None = None) -> Planes:
+        tilt = 2 * (self.default if position is None else position) - 1
+        sizes = weights.abs()
+        along = torch.einsum("b...in,...lns->b...ils", weights, self.factors)
+        spans = torch.minimum(
+            torch.linalg.vector_norm(along, dim=-1),
+            torch.einsum("b...in,...ln->b...il", sizes, self.reach),
+        )
+        at_centre = torch.einsum("b...in,...ln->b...il", weights, self.rows)
+        mixture = torch.addcmul(self.middle, tilt, self.radius)
+        loss = mixture * at_centre + spans * torch.addcmul(self.radius, tilt, self.middle)
+        slopes = torch.addcmul(at_centre, tilt, spans), mixture.mT @ weights
+        return Planes(slopes, -total(loss) - contract(sizes, self.rounding))
+
+
+@dataclass(frozen=True, eq=False)
+class MatMul(NonlinearOp):
+    """`X @ Y`, for (..., m, k) and (..., k, n) with the same leading axes.
+
+    The tangent at the centres leaves `δX δY`. Where `X ≥ 0`, as attention weights are, each row
+    of that is a small mixture of the rows of `δY`, and lies in an ellipsoid. Otherwise each entry
+    is a dot product of two vectors in ellipsoids, at most `‖LₓᵀLᵧ‖₂`.
+    """
+
+    mixes = True
+
+    def evaluate(self, *inputs: Tensor) -> Tensor:
+        return inputs[0] @ inputs[1]
+
+    def influence(self, position: int, marks: Tensor) -> Tensor:
+        return marks.sum(-1 - position, keepdim=True)
+
+    def interval(self, *inputs: Interval) -> Interval:
+        x, y = inputs
+        a, b = x.midpoint, y.midpoint
+        r, s = x.reach(a), y.reach(b)
+        rounding = gamma(a.shape[-1] + 2) * (x.magnitude @ y.magnitude)
+        radius = a.abs() @ s + r @ (b.abs() + s) + rounding
+        return Interval.around(a @ b, inflate(radius, a.shape[-1]))
+
+    def relax(self, *inputs: Ranges, options: Options) -> Relaxed:
+        x, y = inputs
+        box, inner = self.interval(x.box, y.box), x.centre.shape[-1]
+        tangents = Contraction(y.centre, ("ik", "kj", "ij")), Contraction(x.centre, ("kj", "ik", "ij"))
+        centre, error = x.centre @ y.centre, inflate(reach(x) @ reach(y), inner)
+        if (x.box.lower >= 0).all() and has_room_for_matrices(y.centre):
+            factors = y.ellipsoid()
+            around = ellipsoids.weighted_sum(reach(x), factors)
+            spread = Spread(around.movedim(-1, 0), 2)
+            linearisation = Linearisation.of(inputs, centre, tangents, 0 * error, (spread,))
+            return Relaxed(box.meet(_hull(x, y.box)), linearisation, _mixture(x, y, factors))
+        if has_room_for_matrices(x.centre) and has_room_for_matrices(y.centre.mT):
+            error = torch.fmin(error, ellipsoids.largest_dot(x.ellipsoid(), y.ellipsoid(-2)))
+        linearisation = Linearisation.of(inputs, centre, tangents, error)
+        return Relaxed(box, linearisation, linearisation)
+
+
+def _mixture(x: Ranges, y: Ranges, factors: Tensor) -> Mixture:
+    middle = x.box.midpoint
+    radius = x.box.reach(middle)
+    widest = y.magnitude + torch.linalg.vector_norm(factors, dim=-1)
+    steps = 4 * (middle.numel() + y.centre.numel()) + 16
+    rounding = gamma(steps) * (x.magnitude @ widest) + TINY
+    return Mixture(middle, radius, _place(x, middle, radius), y.centre, reach(y), factors, rounding)
+
+
+def _hull(x: Ranges, y: Interval) -> Interval:
+    """For `X ≥ 0`, each entry lies between the row's sum times the least and the largest `Y`."""
+    ones = torch.ones_like(x.centre)[..., None, :]
+    radius = x.radius_of(Contraction.of_rows(ones))
+    rounding = gamma(x.centre.shape[-1]) * x.centre.abs().sum(-1, keepdim=True)
+    sums = Interval.around(x.centre.sum(-1, keepdim=True), inflate(radius + rounding))
+    ends = Interval(y.lower.amin(-2, keepdim=True), y.upper.amax(-2, keepdim=True))
+    return Multiply().interval(sums, ends)
