@@ -1,5 +1,5 @@
 """Readers of models and properties."""
 
-from tightmax.readers.onnx.reader import load
+from tightmax.readers.models import load
 
 __all__ = ["load"]

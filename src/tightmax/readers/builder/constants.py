@@ -4,15 +4,26 @@ Models compute masks and shapes in floating point, then compare them or cast the
 an exact result must stay exact.
 """
 
+from collections.abc import Callable
+
 import torch
 from torch import Tensor
 
 from tightmax.core.constant import Constant
 from tightmax.core.graph import Shape
-from tightmax.core.rounding import TINY, UNIT, inflate
+from tightmax.core.rounding import LIBRARY_ULPS, TINY, UNIT, inflate
 from tightmax.errors import UnsupportedError
-from tightmax.ops import Op, Reciprocal
-from tightmax.readers.builder.values import Fixed, Value, Variable, checked, finite
+from tightmax.ops import Op, Sqrt
+from tightmax.readers.builder.values import (
+    Fixed,
+    Value,
+    Variable,
+    checked,
+    finite,
+    is_discrete,
+    is_fixed,
+    shape_of,
+)
 
 
 def lift(x: Fixed) -> Constant:
@@ -22,8 +33,10 @@ def lift(x: Fixed) -> Constant:
 def weight(x: Fixed) -> Constant:
     """`x` as an operator holds it."""
     x = lift(x)
-    if not (x.value.isfinite().all() and (x.error is None or x.error.isfinite().all())):
-        raise UnsupportedError("a weight or constant is NaN or infinite")
+    for part in (x.value, x.error):
+        # The sum is the quick test, and can overflow.
+        if part is not None and not (part.sum().isfinite() or part.isfinite().all()):
+            raise UnsupportedError("a weight or constant is NaN or infinite")
     return x
 
 
@@ -49,6 +62,12 @@ def is_short(x: Tensor) -> Tensor:
     return x.float() == x
 
 
+def _is_stored(x: Fixed) -> bool:
+    """Whether `x` is exact and fits float32 throughout, as most models' weights do."""
+    x = lift(x)
+    return x.error is None and torch.equal(x.value.float().double(), x.value)
+
+
 def add(left: Fixed, right: Fixed) -> Fixed:
     """The sum. Its rounding error is found exactly, by Knuth's two-sum."""
     (a, error_a), (b, error_b) = parts(left), parts(right)
@@ -64,6 +83,8 @@ def add(left: Fixed, right: Fixed) -> Fixed:
 def multiply(left: Fixed, right: Fixed) -> Fixed:
     (a, error_a), (b, error_b) = parts(left), parts(right)
     product = a * b
+    if _is_stored(left) and _is_stored(right):
+        return product
     with torch.no_grad():
         size_a, size_b, size = a.abs(), b.abs(), product.abs()
         sure_a, sure_b = error_a == 0, error_b == 0
@@ -83,7 +104,35 @@ def divide(left: Fixed, right: Fixed) -> Fixed:
         clean = (is_short(quotient) & is_short(b) & (quotient * b == a)) | a.isinf() | b.isinf()
         clean |= b == 0
         return settle(quotient, inflate(UNIT * quotient.abs()).masked_fill(clean, 0))
-    return multiply(left, fold(Reciprocal(), right))
+    value, error = parts(right)
+    inverse = 1 / value
+    with torch.no_grad():
+        least = (value.abs() - error).clamp(min=0)
+        error = inflate(inverse.abs() * (UNIT + error / least), 4)
+    return multiply(left, Constant(inverse, error))
+
+
+def square_root(x: Fixed) -> Fixed:
+    if isinstance(x, Tensor):
+        root = x.double().sqrt()
+        if (is_short(root) & (root * root == x)).all():
+            return root
+    return fold(Sqrt(), x)
+
+
+def maximum(left: Fixed, right: Fixed) -> Fixed:
+    if is_discrete(left) and is_discrete(right):
+        return torch.maximum(left, right)
+    (a, error_a), (b, error_b) = parts(left), parts(right)
+    return settle(torch.maximum(a, b), torch.maximum(error_a, error_b))
+
+
+def wave(function: Callable[[Tensor], Tensor], x: Value) -> Fixed:
+    """Sine or cosine, as position encodings use them. Neither magnifies an error."""
+    if not is_fixed(x):
+        raise UnsupportedError("sine and cosine are supported on constants only")
+    value, error = parts(x)
+    return Constant(function(value), inflate(error + 2 * LIBRARY_ULPS * UNIT))
 
 
 def fold(op: Op, *inputs: Fixed) -> Fixed:
@@ -106,3 +155,7 @@ def apply(op: Op, shape: Shape, *inputs: Value) -> Fixed | Variable:
     if variables:
         return Variable(op, variables, shape)
     return fold(op, *(x for x in operands if not isinstance(x, Variable)))
+
+
+def unary(op: Op, x: Value) -> Fixed | Variable:
+    return apply(op, shape_of(x), x)

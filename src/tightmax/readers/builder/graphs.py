@@ -9,11 +9,12 @@ from tightmax.core.graph import Graph, Node
 from tightmax.errors import UnsupportedError
 from tightmax.readers.builder.arithmetic import add, multiply
 from tightmax.readers.builder.movement import take
+from tightmax.readers.builder.simplify import simplify
 from tightmax.readers.builder.values import Value, Variable, label, shape_of, unmasked, upstream
 
 
-def finish(source: Variable, output: Value) -> Graph:
-    """The simplified graph of `output` as a function of `source`."""
+def finish(source: Variable, output: Value) -> tuple[Graph, Graph]:
+    """`output` as a function of `source`: simplified, and step by step as the model has it."""
     shape = shape_of(output)
     output, keep = unmasked(output)
     if not keep.all():
@@ -24,6 +25,10 @@ def finish(source: Variable, output: Value) -> Graph:
         output = add(multiply(take(source, torch.zeros(shape, dtype=torch.long)), 0), output)
     assert isinstance(output, Variable)
     label(output, "output")
+    return _numbered(source, simplify(output)), _numbered(source, output)
+
+
+def _numbered(source: Variable, output: Variable) -> Graph:
     numbers = {source: 0}
     nodes = []
     for variable in upstream(output):
@@ -31,6 +36,6 @@ def finish(source: Variable, output: Value) -> Graph:
             inputs = tuple(numbers[x] for x in variable.inputs)
             nodes.append(Node(variable.op, inputs, variable.shape, variable.name))
             numbers[variable] = len(nodes)
-    return Graph(
-        source.shape, tuple(nodes) or (Node(ops.Reshape(shape, shape), (0,), shape, "output"),)
-    )
+    if not nodes:
+        nodes.append(Node(ops.Reshape(source.shape, source.shape), (0,), source.shape, "output"))
+    return Graph(source.shape, tuple(nodes))

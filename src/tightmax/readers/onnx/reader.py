@@ -1,122 +1,144 @@
-"""A first ONNX reader, for feed-forward networks and exported transformers."""
+"""From an ONNX file to a network."""
 
-import gzip
-from pathlib import Path
+from collections.abc import Mapping
+from typing import Any
 
 import numpy as np
-import onnx
 import torch
+from torch import Tensor
 
-from tightmax import ops
-from tightmax.core.graph import Network
-from tightmax.readers.builder import arithmetic as a
-from tightmax.readers.builder import movement as m
-from tightmax.readers.builder.constants import apply, weight
+from tightmax.core.graph import Shape
+from tightmax.errors import InputError, UnsupportedError
+from tightmax.readers.agreement import check_agreement
 from tightmax.readers.builder.graphs import finish
-from tightmax.readers.builder.products import einsum, matmul
-from tightmax.readers.builder.values import Variable, label, rank_of, shape_of
+from tightmax.readers.builder.values import Variable, checked, exact
+from tightmax.readers.files import PathLike, locate
+from tightmax.readers.loaded import LoadedNetwork, as_tensor, choose_input, choose_output, located
+from tightmax.readers.onnx import proto
+from tightmax.readers.onnx.interpreter import Interpreter, initializers, kind_of, look_up, needed
+from tightmax.readers.onnx.proto import Message
+from tightmax.readers.onnx.runtime import Runtime
+
+# Token ids may pass through these on their way to the embedding table.
+_PASSING = ("Cast", "Flatten", "Identity", "Reshape", "Squeeze", "Transpose", "Unsqueeze")
 
 
-def _unary(op, x):
-    return apply(op, shape_of(x), x)
+def load_file(
+    file: PathLike, example_input: Any, perturb: str | int | None, output: str | int | None
+) -> LoadedNetwork:
+    path = locate(file)
+    model = proto.read_model(path)
+    with located(str(path)):
+        graph, interpreter = model.graph, Interpreter(model)
+        output_name = choose_output([entry.name for entry in graph.output], output)
+        wanted = {output_name}
+        nodes = needed(graph.node, wanted)
+        interpreter.check_support(nodes)
+        stored = {tensor.name for tensor in graph.initializer}
+        types = {x.name: x.type.tensor_type for x in graph.input if x.name not in stored}
+        name = choose_input({k: proto.dtype_of(t.elem_type) for k, t in types.items()}, perturb)
+        given = _given_inputs(types, example_input, name)
+        scope = initializers(graph, wanted) | {k: _tensor(x) for k, x in given.items()}
+        dtype = proto.numpy_type(types[name].elem_type)
+        example = scope.get(name)
+        if dtype.kind != "f":
+            name, example = _cut_at_embedding(model, nodes, scope, name)
+            dtype = example.numpy().dtype
+        shape = _declared_shape(types[name], name) if example is None else tuple(example.shape)
+        if 0 in checked(shape):
+            raise InputError(f"the input {name!r} is empty: its shape is {list(shape)}")
+        source = scope[name] = Variable(None, (), shape, name)
+        interpreter.run(nodes, scope, {})
+        simplified, stepwise = finish(source, look_up(scope, output_name))
+        given.pop(name, None)
+        runtime = Runtime(model.SerializeToString(), given, name, output_name)
+        network = LoadedNetwork(
+            simplified,
+            lambda x: runtime(np.asarray(x, dtype=dtype)),
+            dtype,
+            path.name,
+            example,
+            lambda new: load_file(file, example_input if new is None else new, perturb, output),
+        )
+        check_agreement(network, stepwise, _precision(model, dtype))
+    return network
 
 
-def _lower(kind, x, at):
-    axes = lambda: at["axes"] if "axes" in at else x[1].tolist()
-    match kind:
-        case "Constant":
-            return torch.tensor(onnx.numpy_helper.to_array(at["value"]))
-        case "ConstantOfShape":
-            return torch.tensor(onnx.numpy_helper.to_array(at["value"]))[0].expand(x[0].tolist())
-        case "Shape":
-            return torch.tensor(shape_of(x[0]))
-        case "Gather":
-            return m.gather(x[0], at.get("axis", 0), x[1])
-        case "Slice":
-            return m.narrow(x[0], at["axes"][0], slice(at["starts"][0], at["ends"][0]))
-        case "Concat":
-            return a.concatenate(x, at["axis"])
-        case "Reshape":
-            return m.reshape(x[0], [s or shape_of(x[0])[i] for i, s in enumerate(x[1].tolist())])
-        case "Flatten":
-            return m.reshape(x[0], [1, -1])
-        case "Transpose":
-            return m.permute(x[0], at["perm"])
-        case "Unsqueeze":
-            return m.unsqueeze(x[0], axes())
-        case "Squeeze":
-            return m.squeeze(x[0], axes())
-        case "Dropout":
-            return x[0]
-        case "Add":
-            return a.add(*x)
-        case "Sub":
-            return a.subtract(*x)
-        case "Mul":
-            return a.multiply(*x)
-        case "MatMul":
-            return matmul(*x)
-        case "Einsum":
-            return einsum(at["equation"].decode(), x)
-        case "Max":
-            return torch.maximum(*x)
-        case "ReduceProd":
-            return x[0].prod(0, bool(at.get("keepdims", 1)))
-        case "ReduceMean":
-            return a.mean(x[0], axes(), at.get("keepdims", 1))
-        case "Relu" | "Sigmoid":
-            return _unary(getattr(ops, kind)(), x[0])
-        case "Softmax":
-            axis = at.get("axis", -1)
-            return m.move_axis(_unary(ops.Softmax(None), m.move_axis(x[0], axis, -1)), -1, axis)
-        case "Clip":
-            low = a.add(_unary(ops.Relu(), a.subtract(x[0], x[1])), x[1])
-            return (
-                a.subtract(x[2], _unary(ops.Relu(), a.subtract(x[2], low))) if len(x) > 2 else low
+def _tensor(array: np.ndarray) -> Tensor:
+    is_wide_unsigned = array.dtype.kind == "u" and array.itemsize > 1
+    return torch.tensor(array.astype(np.int64) if is_wide_unsigned else array)
+
+
+def _declared_shape(declared: Message, name: str) -> Shape:
+    if not declared.HasField("shape"):
+        raise InputError(f"the input {name!r} has no declared shape; pass an example_input")
+    return tuple(max(axis.dim_value, 1) for axis in declared.shape.dim)
+
+
+def _given_inputs(
+    types: Mapping[str, Message], example_input: Any, perturbed: str
+) -> dict[str, np.ndarray]:
+    """The example's arrays by name, in the model's own types."""
+    if not isinstance(example_input, Mapping | None):
+        is_several = isinstance(example_input, tuple) or (
+            isinstance(example_input, list) and len(types) > 1
+        )
+        values = example_input if is_several else (example_input,)
+        if len(values) > len(types):
+            raise InputError(
+                f"the example has {len(values)} inputs, but the model has {list(types)}"
             )
-        case "Gemm":
-            y = matmul(
-                *(m.swap_axes(v) if at.get(t) else v for v, t in zip(x, ["transA", "transB"]))
+        example_input = dict(zip(types, values, strict=False))
+    given = {}
+    for name, value in (example_input or {}).items():
+        if name not in types:
+            raise InputError(f"the example names {name!r}, but the inputs are {list(types)}")
+        array = as_tensor(value, name).detach().cpu().numpy()
+        sizes = [axis.dim_value for axis in types[name].shape.dim]
+        fits = len(sizes) == array.ndim and all(
+            size <= 0 or size == actual for size, actual in zip(sizes, array.shape, strict=True)
+        )
+        if types[name].HasField("shape") and not fits:
+            declared = [size if size > 0 else "any" for size in sizes]
+            raise InputError(
+                f"the input {name!r} has shape {declared}, but its example has {list(array.shape)}"
             )
-            y = a.multiply(y, at.get("alpha", 1))
-            return a.add(y, a.multiply(x[2], at.get("beta", 1))) if len(x) > 2 else y
-        case "BatchNormalization":
-            gain, bias, mean, variance = (v.reshape(-1, *[1] * (rank_of(x[0]) - 2)) for v in x[1:])
-            factor = a.multiply(
-                gain, a.reciprocal(_unary(ops.Sqrt(), a.add(variance, at.get("epsilon", 1e-5))))
-            )
-            return a.add(a.multiply(x[0], factor), a.subtract(bias, a.multiply(mean, factor)))
-        case "Conv":
-            op = ops.Conv(
-                weight(x[1]),
-                shape_of(x[0]),
-                tuple(at.get("strides", (1, 1))),
-                tuple(at.get("pads", (0, 0))[:2]),
-                tuple(at.get("dilations", (1, 1))),
-            )
-            y = apply(op, tuple(op.evaluate(torch.zeros(1, *op.source).double()).shape[1:]), x[0])
-            return a.add(y, x[2].reshape(-1, 1, 1))
-    raise NotImplementedError(kind)
+        given[name] = array.astype(proto.numpy_type(types[name].elem_type))
+    if missing := [name for name in types if name not in given and name != perturbed]:
+        raise UnsupportedError(
+            f"only the input {perturbed!r} is perturbed, so {missing} need fixed values; give "
+            "them in Python, as tightmax.load(path, {name: array})"
+        )
+    return given
 
 
-def load(path):
-    import onnxruntime
-
-    data = Path(path).read_bytes()
-    data = gzip.decompress(data) if str(path).endswith(".gz") else data
-    graph = onnx.load_from_string(data).graph
-    values = {t.name: torch.tensor(onnx.numpy_helper.to_array(t)) for t in graph.initializer}
-    (info,) = (i for i in graph.input if i.name not in values)
-    shape = tuple(d.dim_value or 1 for d in info.type.tensor_type.shape.dim)
-    source = values[info.name] = Variable(None, (), shape, info.name)
-    for node in graph.node:
-        at = {x.name: onnx.helper.get_attribute_value(x) for x in node.attribute}
-        values[node.output[0]] = y = _lower(node.op_type, [values[i] for i in node.input if i], at)
-        label(y, node.name or node.output[0])
-    options = onnxruntime.SessionOptions()
-    options.intra_op_num_threads, options.log_severity_level = 1, 4
-    session = onnxruntime.InferenceSession(data, options)
-    original = lambda x: session.run(None, {info.name: x})[0]
-    return Network(
-        finish(source, values[graph.output[0].name]), original, np.dtype("float32"), Path(path).name
+def _cut_at_embedding(
+    model: Message, nodes: list[Message], scope: dict[str, Any], ids: str
+) -> tuple[str, Tensor]:
+    """Make the lookup of `ids` in an embedding table an input. Returns its name and value."""
+    aliases = {ids}
+    for node in nodes:
+        if kind_of(node) in _PASSING and node.input[0] in aliases:
+            aliases.add(node.output[0])
+        elif kind_of(node) == "Gather" and node.input[1] in aliases and ids in scope:
+            name, known = node.output[0], dict(scope)
+            Interpreter(model).run(needed(nodes, {name}), known, {})
+            embeddings = exact(known[name], "the embedding table")
+            if embeddings.is_floating_point():
+                entry = model.graph.input.add(name=name)
+                entry.type.tensor_type.elem_type = proto.code_of(embeddings.dtype)
+                # Its output now comes from outside, so the lookup's own goes unread.
+                node.output[0] = f"{name} (looked up)"
+                nodes.remove(node)
+                return name, embeddings
+    raise UnsupportedError(
+        f"the input {ids!r} is not floating-point; to perturb the embeddings of token ids, the "
+        "model must look them up in a table, and load needs the ids as its example_input"
     )
+
+
+def _precision(model: Message, dtype: np.dtype) -> float:
+    """The machine epsilon of the model's arithmetic, which is never trusted past float32's."""
+    casts = (a.i for node in model.graph.node for a in node.attribute if a.name == "to")
+    is_half = dtype == np.float16 or proto.FLOAT16 in casts
+    return float(np.finfo(np.float16 if is_half else np.float32).eps)

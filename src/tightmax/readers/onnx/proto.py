@@ -1,0 +1,177 @@
+"""ONNX's file format: bytes to a model, and its tensors and attributes to Python values."""
+
+import math
+import sys
+from collections.abc import Iterator
+from functools import cache
+from importlib.machinery import PathFinder
+from importlib.util import find_spec, module_from_spec
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from google.protobuf.message import DecodeError
+from torch import Tensor
+
+from tightmax.errors import InputError, UnsupportedError
+from tightmax.readers.builder.values import checked
+from tightmax.readers.files import MEGABYTE, read_bytes
+from tightmax.readers.onnx.support import MAX_BYTES
+
+# A protocol buffer of ONNX's schema.
+Message = Any
+
+# ONNX's number for each element type: its type here, its layout in bytes, and its typed field.
+_TYPES = {
+    1: (torch.float32, "<f4", "float_data"),
+    2: (torch.uint8, "u1", "int32_data"),
+    3: (torch.int8, "i1", "int32_data"),
+    4: (torch.int64, "<u2", "int32_data"),
+    5: (torch.int16, "<i2", "int32_data"),
+    6: (torch.int32, "<i4", "int32_data"),
+    7: (torch.int64, "<i8", "int64_data"),
+    9: (torch.bool, "?", "int32_data"),
+    10: (torch.float16, "<u2", "int32_data"),
+    11: (torch.float64, "<f8", "double_data"),
+    12: (torch.int64, "<u4", "uint64_data"),
+    13: (torch.int64, "<u8", "uint64_data"),
+}
+FLOAT16 = 10
+
+
+@cache
+def schema() -> Any:
+    """The onnx package's message classes.
+
+    They are loaded without the rest of that package, whose import takes half a second.
+    """
+    name = "onnx.onnx_ml_pb2"
+    if name in sys.modules:
+        return sys.modules[name]
+    package = find_spec("onnx")
+    spec = package and PathFinder.find_spec(name, package.submodule_search_locations)
+    if spec is None or spec.loader is None:
+        import onnx
+
+        return onnx
+    module = module_from_spec(spec)
+    spec.loader.exec_module(module)
+    return module
+
+
+def read_model(path: Path) -> Message:
+    """The model, with its external data read into it."""
+    data = read_bytes(path, MAX_BYTES)
+    model = schema().ModelProto()
+    try:
+        model.ParseFromString(data)
+    except DecodeError:
+        cause = "it is cut short, damaged or of another format"
+        if data.startswith(b"PK"):
+            cause = "it is a zip archive; load a PyTorch checkpoint yourself and pass the module"
+        elif data.startswith(b"version https://git-lfs"):
+            cause = "it is a Git LFS pointer; fetch the model with git lfs pull"
+        raise InputError(
+            f"{path}: its {len(data):,} bytes are not an ONNX model: {cause}"
+        ) from None
+    if not model.graph.output or not model.opset_import:
+        missing = "opset" if model.graph.output else "graph"
+        raise InputError(f"{path}: it has no {missing}, so it is cut short or not an ONNX model")
+    room = MAX_BYTES - len(data)
+    for tensor in stored_tensors(model):
+        if tensor.data_location == tensor.EXTERNAL:
+            try:
+                room -= _read_external(tensor, path.parent, room)
+            except (OSError, ValueError, RuntimeError) as error:
+                cause = getattr(error, "strerror", None) or str(error)
+                raise InputError(f"{path}, external data of {tensor.name!r}: {cause}") from None
+    return model
+
+
+def subgraphs(node: Message) -> Iterator[Message]:
+    for attribute in node.attribute:
+        yield from [attribute.g] if attribute.HasField("g") else attribute.graphs
+
+
+def stored_tensors(message: Message) -> Iterator[Message]:
+    """Every tensor in a message, however deep."""
+    if message.DESCRIPTOR.name == "TensorProto":
+        yield message
+    elif message.DESCRIPTOR.name != "ValueInfoProto":
+        for field, value in message.ListFields():
+            if field.message_type is not None:
+                for child in [value] if hasattr(value, "ListFields") else value:
+                    yield from stored_tensors(child)
+
+
+def _read_external(tensor: Message, folder: Path, room: int) -> int:
+    entries = {entry.key: entry.value for entry in tensor.external_data}
+    location = entries.get("location", "")
+    source = (folder / location).resolve()
+    if not source.is_relative_to(folder.resolve()):
+        raise ValueError(f"{location!r} is outside the model's folder")
+    if not source.is_file():
+        raise ValueError(f"there is no file {location!r} in the model's folder")
+    size, offset = source.stat().st_size, int(entries.get("offset", 0))
+    length = int(entries.get("length", size - offset))
+    if not 0 <= offset <= offset + length <= size:
+        raise ValueError(f"{location!r} has {size:,} bytes and lacks {offset} to {offset + length}")
+    if length > room:
+        raise ValueError(f"the model is over the limit of {MAX_BYTES // MEGABYTE} MB")
+    with source.open("rb") as file:
+        file.seek(offset)
+        tensor.raw_data = file.read(length)
+    tensor.ClearField("external_data")
+    tensor.ClearField("data_location")
+    return length
+
+
+def dtype_of(code: int) -> torch.dtype:
+    if code not in _TYPES:
+        names = schema().TensorProto.DataType
+        name = names.Name(code).lower() if code in names.values() else code
+        raise UnsupportedError(f"the element type {name} is not supported")
+    return _TYPES[code][0]
+
+
+def code_of(dtype: torch.dtype) -> int:
+    return next(code for code, entry in _TYPES.items() if entry[0] == dtype)
+
+
+def numpy_type(code: int) -> np.dtype:
+    return np.dtype(np.float16 if dtype_of(code) == torch.float16 else _TYPES[code][1])
+
+
+def tensor_of(message: Message) -> Tensor:
+    dtype, shape = dtype_of(message.data_type), tuple(message.dims)
+    _, layout, field = _TYPES[message.data_type]
+    if raw := message.raw_data:
+        array = np.frombuffer(raw, layout, len(raw) // np.dtype(layout).itemsize).copy()
+    else:
+        array = np.array(getattr(message, field)).astype(layout)
+    if array.size != math.prod(shape) or min(shape, default=0) < 0:
+        raise InputError(f"it holds {array.size} values, but its shape is {list(shape)}")
+    array = array.view(numpy_type(message.data_type))
+    if dtype == torch.int64:
+        array = array.astype(np.int64, copy=False)
+    return torch.from_numpy(array).reshape(shape if array.size else checked(shape))
+
+
+def attribute_of(message: Message) -> Any:
+    match message.type:
+        case message.FLOAT:
+            return message.f
+        case message.INT:
+            return message.i
+        case message.STRING:
+            return message.s.decode()
+        case message.TENSOR:
+            return tensor_of(message.t)
+        case message.GRAPH:
+            return message.g
+        case message.FLOATS:
+            return list(message.floats)
+        case message.INTS:
+            return list(message.ints)
+    raise UnsupportedError(f"the attribute {message.name!r} has a type that is not supported")

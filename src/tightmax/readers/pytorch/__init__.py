@@ -1,0 +1,1 @@
+"""The PyTorch reader, which goes through `torch.export`."""
