@@ -5,7 +5,6 @@ import io
 import math
 import re
 import zipfile
-import zlib
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -21,8 +20,9 @@ LABEL_NAMES = ("label", "y", "target", "class")
 
 # A row's line number and its cells.
 _Row = tuple[int, list[str]]
-# Not 1,234, where the comma may group thousands.
-_DECIMAL_COMMA = re.compile(r"(?![+-]?[1-9]\d{0,2},\d{3}$)[+-]?\d*,\d+([eE][+-]?\d+)?$")
+# A number with one mark in it, and one whose mark may group thousands: 1,234 or 1.234.
+_MARKED = re.compile(r"[+-]?\d*([.,])\d+(?:[eE][+-]?\d+)?")
+_GROUPED = re.compile(r"[+-]?[1-9]\d{0,2}[.,]\d{3}")
 
 
 @dataclass(frozen=True)
@@ -111,8 +111,8 @@ def _read_npz(path: PathLike) -> tuple[np.ndarray, np.ndarray]:
             return x, y
     except InputError:
         raise
-    except (zipfile.BadZipFile, zlib.error, ValueError, EOFError, MemoryError, RuntimeError) as e:
-        raise InputError(f"{path}: not an intact .npz file of numeric arrays ({e})") from None
+    except Exception as error:  # zipfile and NumPy raise many kinds on damaged data
+        raise InputError(f"{path}: not an intact .npz file of numeric arrays ({error})") from None
 
 
 def _read_csv(path: PathLike, label_column: str | None) -> tuple[np.ndarray, np.ndarray]:
@@ -190,9 +190,19 @@ def _read_rows(path: PathLike) -> list[_Row]:
         raise InputError(f"{path}, line {reader.line_num}: {error}") from None
     if not rows:
         raise InputError(f"{path}: found no rows of values separated by commas, semicolons or tabs")
-    if delimiter != "," and any(
-        "," in cell and _DECIMAL_COMMA.match(cell) for _, cells in rows for cell in cells
-    ):
-        for _, cells in rows:
-            cells[:] = [p if _is_number(p := cell.replace(",", ".")) else cell for cell in cells]
+    if delimiter != ",":
+        _use_decimal_points(path, rows, usual={"."} if delimiter == "\t" else set())
     return rows
+
+
+def _use_decimal_points(path: PathLike, rows: list[_Row], usual: set[str]) -> None:
+    """Rewrite decimal commas, in place. The numbers that cannot be thousands settle the mark."""
+    found = (_MARKED.fullmatch(cell) for _, cells in rows for cell in cells)
+    marks = {match[1] for match in found if match and not _GROUPED.fullmatch(match[0])} or usual
+    for line, cells in rows:
+        for index, cell in enumerate(cells):
+            if match := _MARKED.fullmatch(cell):
+                if marks != {match[1]} and _GROUPED.fullmatch(cell):
+                    advice = "write numbers with no thousands separator, like 1234 or 1.2340"
+                    raise InputError(f"{path}, line {line}: {cell!r} is ambiguous; {advice}")
+                cells[index] = cell.replace(",", ".")

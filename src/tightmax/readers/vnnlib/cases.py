@@ -19,9 +19,10 @@ MAX_BOX_ELEMENTS = 10_000_000
 _Limits = dict[int, tuple[Decimal | Fraction, bool]]
 
 
-def gather(common: list[Bound], formula: Formula, names: Declarations) -> tuple[Case, ...]:
+def gather(
+    common: list[Bound], formula: Formula, size: int, names: Declarations
+) -> tuple[Case, ...]:
     """The cases of `formula` whose boxes are not empty. `common` bounds hold in all of them."""
-    size = math.prod(names.variables()[0].shape)
     groups: dict[tuple[Bound, ...], list[Clause]] = {}
     for conjunction in formula:
         bounds = tuple(atom for atom in conjunction if not isinstance(atom, Inequality))
@@ -32,27 +33,29 @@ def gather(common: list[Bound], formula: Formula, names: Declarations) -> tuple[
         raise Fault(None, f"{cause} of {MAX_BOX_ELEMENTS:,} inputs in all")
 
     shared = _tighten({}, {}, common)
+    if _is_empty(*shared):
+        return ()
+    shared_box = _fill(np.full((4, size), np.nan), *shared)
     cases = []
     for bounds, clauses in groups.items():
-        lows, highs = _tighten(*shared, bounds)
-        if _is_empty(lows, highs):
+        lows, highs = ({i: side[i] for i, *_ in bounds if i in side} for side in shared)
+        if _is_empty(*_tighten(lows, highs, bounds)):
             continue
-        for limits, side in ((lows, "lower"), (highs, "upper")):
-            if len(limits) < size:
-                name = names.input_name(next(i for i in range(size) if i not in limits))
-                cause = f"{name} has no {side} bound, and every input needs both"
-                raise Fault(None, f"{cause}; is the file cut short?", UnsupportedError)
-        lower, nearest_lower = _floats(lows, -math.inf)
-        upper, nearest_upper = _floats(highs, math.inf)
+        lower, nearest_lower, upper, nearest_upper = _fill(shared_box.copy(), lows, highs)
+        for missing, side in ((np.isnan(lower), "lower"), (np.isnan(upper), "upper")):
+            if missing.any():
+                cause = f"{names.input_name(int(missing.argmax()))} has no {side} bound"
+                advice = "every input needs both bounds; is the file cut short?"
+                raise Fault(None, f"{cause}, but {advice}", UnsupportedError)
         # Strict bounds cross only where the interval is about one float wide.
-        nearest_lower = np.minimum(nearest_lower, upper)
-        nearest_upper = np.maximum(nearest_upper, nearest_lower)
+        np.minimum(nearest_lower, upper, out=nearest_lower)
+        np.maximum(nearest_upper, nearest_lower, out=nearest_upper)
         cases.append(Case(lower, upper, nearest_lower, nearest_upper, tuple(clauses)))
     return tuple(cases)
 
 
 def _tighten(lows: _Limits, highs: _Limits, bounds: Iterable[Bound]) -> tuple[_Limits, _Limits]:
-    lows, highs = dict(lows), dict(highs)
+    """Apply the bounds, in place."""
     for index, above, value, strict in bounds:
         limits = highs if above else lows
         old = limits.get(index)
@@ -70,13 +73,22 @@ def _is_empty(lows: _Limits, highs: _Limits) -> bool:
     return False
 
 
-def _floats(limits: _Limits, outward: float) -> tuple[np.ndarray, np.ndarray]:
-    """The limits rounded outward, and rounded to nearest (one float inward of that if strict)."""
+def _fill(box: np.ndarray, lows: _Limits, highs: _Limits) -> np.ndarray:
+    """Write the limits into the rows of `box`: lower, nearest lower, upper and nearest upper."""
+    box[:2, list(lows)] = _floats(lows, -math.inf)
+    box[2:, list(highs)] = _floats(highs, math.inf)
+    return box
+
+
+def _floats(limits: _Limits, outward: float) -> tuple[list[float], list[float]]:
+    """The limits rounded outward, and rounded to nearest (strictly inside, if they are strict)."""
     outer, inner = [], []
-    for _, (value, strict) in sorted(limits.items()):
-        nearest = float(value)
-        exact = Decimal.from_float(nearest)
-        cuts = exact < value if outward > 0 else exact > value
-        outer.append(math.nextafter(nearest, outward) if cuts else nearest)
-        inner.append(math.nextafter(nearest, -outward) if strict and not cuts else nearest)
-    return np.array(outer), np.array(inner)
+    for value, strict in limits.values():
+        top, bottom = value.as_integer_ratio()
+        nearest = top / bottom  # correctly rounded
+        float_top, float_bottom = nearest.as_integer_ratio()
+        excess = float_top * bottom - top * float_bottom
+        inside = excess < 0 if outward > 0 else excess > 0
+        outer.append(math.nextafter(nearest, outward) if inside else nearest)
+        inner.append(math.nextafter(nearest, -outward) if strict and not inside else nearest)
+    return outer, inner

@@ -1,5 +1,6 @@
 """From a VNN-LIB file to a `Property`."""
 
+import math
 import os
 
 from tightmax.core.properties import Inequality, Property
@@ -63,7 +64,7 @@ def _interpret(commands: list[Expression], source: str) -> Property:
             raise Fault(command.start, f"unknown command {quote(command)}")
 
     x, y = names.variables()
-    cases = gather(common, expander.all_of(others, None), names)
+    cases = gather(common, expander.all_of(others, None), math.prod(x.shape), names)
     if cases and not expander.mentions_output:
         raise Fault(None, "no assertion constrains an output; is the file cut short?")
     notes = []

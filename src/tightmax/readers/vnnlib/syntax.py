@@ -6,6 +6,7 @@ from tightmax.errors import InputError
 
 MAX_DEPTH = 100
 MAX_EXPRESSIONS = 2_000_000
+MAX_WORDS = 5_000_000
 
 # A list of plain words (taken whole, for speed), a parenthesis, a comment, a word with its
 # [indices], bare indices, a string, or any other single character.
@@ -51,12 +52,14 @@ def parse(text: str) -> list[Expression]:
         raise Fault(None, f"the file is over the limit of {MAX_EXPRESSIONS:,} expressions")
     current = top = Expression()
     outer: list[Expression] = []
+    words = 0
     for match in _TOKEN.finditer(text):
         token = match[0]
         if token[0] == "(":
             if len(outer) == MAX_DEPTH:
                 raise Fault(match.start(), f"parentheses nest deeper than the limit of {MAX_DEPTH}")
-            inner = Expression(token[1:-1].split())
+            inner = Expression(token[1:-1].split(maxsplit=MAX_WORDS))
+            words += len(inner)
             inner.start = match.start()
             current.append(inner)
             if token == "(":
@@ -70,6 +73,9 @@ def parse(text: str) -> list[Expression]:
             if not outer:
                 raise Fault(match.start(), f"expected '(' but found {quote(token)}")
             current.append(token)
+            words += 1
+        if words > MAX_WORDS:
+            raise Fault(match.start(), f"the file is over the limit of {MAX_WORDS:,} words")
     if outer:
         raise Fault(top[-1].start, "this '(' is never closed; is the file cut short?")
     return top

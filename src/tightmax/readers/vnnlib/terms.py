@@ -15,6 +15,7 @@ NUMBER = re.compile(
     r"[+-]?(?:[0-9]{1,400}(?:\.[0-9]{0,1100})?|\.[0-9]{1,1100})(?:[eE][+-]?[0-9]{1,3})?"
 )
 LARGEST = 1e308
+_LARGEST_WHOLE = int(LARGEST)  # which a Fraction compares with far faster
 _MAX_BITS = 8192
 
 
@@ -29,10 +30,12 @@ def linear(term: str | Expression, place: Expression, names: Declarations) -> Li
     total, *others = (linear(part, term, names) for part in term[1:])
     if term.head == "-" and not others:
         return add({}, total, -1, term)
+    if term.head in ("+", "-"):
+        for other in others:
+            add(total, other, 1 if term.head == "+" else -1, term)
+        return total
+    scale = Fraction(1)
     for other in others:
-        if term.head in ("+", "-"):
-            total = add(total, other, 1 if term.head == "+" else -1, term)
-            continue
         if term.head == "*" and not other.keys() <= {None}:
             total, other = other, total
         if not other.keys() <= {None}:
@@ -40,8 +43,8 @@ def linear(term: str | Expression, place: Expression, names: Declarations) -> Li
         factor = other.get(None, Fraction(0))
         if term.head == "/" and not factor:
             raise Fault(term.start, "division by zero")
-        total = add({}, total, factor if term.head == "*" else 1 / factor, term)
-    return total
+        scale = checked(scale * factor if term.head == "*" else scale / factor, term)
+    return add({}, total, scale, term)
 
 
 def add(total: Linear, other: Linear, factor: Fraction | int, place: Expression) -> Linear:
@@ -54,6 +57,6 @@ def add(total: Linear, other: Linear, factor: Fraction | int, place: Expression)
 
 
 def checked(value: Fraction, place: Expression) -> Fraction:
-    if abs(value) > LARGEST or value.denominator.bit_length() > _MAX_BITS:
+    if abs(value) > _LARGEST_WHOLE or value.denominator.bit_length() > _MAX_BITS:
         raise Fault(place.start, f"a number here is above {LARGEST:g} or has too many digits")
     return value
