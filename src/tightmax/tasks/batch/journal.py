@@ -19,7 +19,7 @@ from filelock import FileLock, Timeout
 
 import tightmax
 from tightmax.errors import InputError
-from tightmax.readers.files import MEGABYTE, PathLike, read_text
+from tightmax.readers.files import MEGABYTE, PathLike, read_bytes
 
 FORMAT = "1"
 MAX_BYTES = 1024 * MEGABYTE
@@ -68,8 +68,8 @@ def open_journal(
 ) -> Iterator[Journal[Row]]:
     """Resume the results of `keys` from `path`, without the rows that `retry` picks.
 
-    A file with any other content is refused and left as it is. After a whole run, the rows stand
-    in the order of `keys`.
+    Other results are refused unless `overwrite` is set, and any other kind of file always is.
+    After a whole run, the rows stand in the order of `keys`.
     """
     if path is None:
         yield Journal({})
@@ -79,11 +79,7 @@ def open_journal(
         raise InputError(f"{path}: the results need a regular file")
     header = _line(_columns(kind))
     with _exclusive(path):
-        resume = not overwrite and path.exists() and path.stat().st_size > 0
-        try:
-            stored = _read(path, kind) if resume else {}
-        except InputError as error:
-            raise InputError(f"{error}; {_ADVICE}") from None
+        stored = _resumable(path, kind, overwrite)
         stored = {key: entry for key, entry in stored.items() if not retry(entry[0])}
         if foreign := stored.keys() - set(keys):
             cause = f"{len(foreign)} row(s) come from other inputs, options or timeouts"
@@ -95,6 +91,18 @@ def open_journal(
             yield journal
         lines |= journal.lines
         _replace(path, [header, *(lines[key] for key in keys if key in lines)])
+
+
+def _resumable(path: Path, kind: type[Row], overwrite: bool) -> dict[str, tuple[Row, str]]:
+    if not path.exists() or not path.stat().st_size:
+        return {}
+    with path.open("rb") as file:
+        if b",".join(map(str.encode, _TRAILER)) not in file.readline(1000):
+            raise InputError(f"{path} exists and is not a file of results; choose another name")
+    try:
+        return {} if overwrite else _read(path, kind)
+    except InputError as error:
+        raise InputError(f"{error}; {_ADVICE}") from None
 
 
 @contextlib.contextmanager
@@ -125,7 +133,9 @@ def _replace(path: Path, lines: Iterable[str]) -> None:
 
 def _read(path: Path, kind: Any) -> dict[str, tuple[Any, str]]:
     """Each key's row, and its line of text."""
-    header, *lines = read_text(path, MAX_BYTES).split("\n")
+    # A kill can cut a character in two.
+    text = read_bytes(path, MAX_BYTES).decode("utf-8-sig", errors="replace")
+    header, *lines = text.replace("\r\n", "\n").split("\n")
     columns = _columns(kind)
     if _cells(header) != columns:
         raise InputError(f"{path}, line 1: the header is not {','.join(columns)}")

@@ -7,12 +7,12 @@ from functools import lru_cache
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from tightmax.readers.files import MEGABYTE, PathLike, locate, read_bytes
+from tightmax.readers.files import PathLike, locate, read_bytes
+from tightmax.readers.onnx.support import MAX_BYTES
 
 if TYPE_CHECKING:
     from tightmax.core.graph import Network
 
-MAX_MODEL_BYTES = 2048 * MEGABYTE
 CACHED_MODELS = 16
 
 
@@ -25,7 +25,7 @@ class Source:
     companions: tuple[str, ...] = ()
 
     @classmethod
-    def of(cls, path: PathLike, limit: int = MAX_MODEL_BYTES) -> "Source":
+    def of(cls, path: PathLike, limit: int = MAX_BYTES) -> "Source":
         path = locate(path)
         content = read_bytes(path, limit)
         companions = _external_data(content, path.parent)
@@ -70,14 +70,14 @@ def _external_data(content: bytes, folder: Path) -> tuple[str, ...]:
     """The files inside `folder` that an ONNX model refers to. The reader reports bad references."""
     if b"\n\x08location" not in content:  # how protobuf writes the key of such a reference
         return ()
-    import onnx
     from google.protobuf.message import DecodeError
 
+    from tightmax.readers.onnx import proto
+
     try:
-        graph = onnx.load_from_string(content).graph
+        tensors = proto.stored_tensors(proto.schema().ModelProto.FromString(content))
     except DecodeError:
         return ()
-    tensors = [*graph.initializer, *(item.t for node in graph.node for item in node.attribute)]
     names = {item.value for t in tensors for item in t.external_data if item.key == "location"}
     return tuple(sorted(name for name in names if _is_inside(name, folder)))
 
