@@ -104,6 +104,7 @@ def test_gradients_match_differences(method):
         ({"weights": [[1, 2, 3]]}, "weights has shape (1, 3), but its last axis must match the 2"),
         ({"weights": [[1, NAN]]}, "weights is NaN at index [0, 1]"),
         ({"weights": [[np.inf, 0]]}, "weights is beyond ±1e+100 at index [0, 0]"),
+        ({"lower": np.zeros(50_000), "upper": 1}, "shape (50000, 50000), past the limit"),
         ({"where": [0.0, 1.0]}, "where must be boolean"),
     ],
 )

@@ -20,6 +20,10 @@ from tightmax.relaxations.ranges import HUGE, ScoreRanges
 from tightmax.relaxations.tuning import tuned_planes
 from tightmax.relaxations.vertex import Vertex
 
+# The most entries in one working array, which then takes 2 GB.
+MAX_ENTRIES = 2**28
+_PER_OUTPUT = {SoftmaxMethod.SHI, SoftmaxMethod.LIN, SoftmaxMethod.ER, SoftmaxMethod.LSE}
+
 Curve = Callable[[ScoreRanges, Tensor], Tensor]
 _CURVES: dict[str, tuple[list[Curve], Curve]] = {
     "er": ([er.lower_curve], er.upper_curve),
@@ -96,6 +100,8 @@ def softmax_planes(
     """
     chosen = parse_method(method)
     ranges, kind = _read_box(lower, upper, where, weights)
+    if weights is None or chosen in _PER_OUTPUT:
+        _check_size(*ranges.kept.shape, ranges.keys)
     rows = _read_weights(weights, ranges, kind)
     count, both = rows.shape[-2], torch.cat([rows, -rows], -2)
     if chosen is SoftmaxMethod.JOINT and both.numel() and ranges.kept.numel():
@@ -123,7 +129,8 @@ def softmax_curves(
     ranges, kind = _read_box(lower, upper, where, x)
     point = as_tensor(x, "x")
     _check_rows(point, "x", ranges.keys)
-    broadcast(box=ranges.kept.shape, x=point.shape)
+    shape = broadcast(box=ranges.kept.shape, x=point.shape)
+    _check_size(*shape, *shape[-1:] if method == "er" else ())
     point = kind.take(point)
     refuse(ranges.kept & point.isnan(), "x is NaN")
     outside = (point < ranges.box.lower) | (point > ranges.box.upper)
@@ -169,7 +176,7 @@ def _read_weights(weights: Array, ranges: ScoreRanges, kind: Kind) -> Tensor:
     refuse(rows.isnan(), "weights is NaN")
     refuse(rows.abs() > limit, f"weights is beyond ±{limit:.3g}")
     rows = torch.atleast_2d(rows)
-    broadcast(boxes=ranges.kept.shape[:-1], weights=rows.shape[:-2])
+    _check_size(*broadcast(boxes=ranges.kept.shape[:-1], weights=rows.shape[:-2]), *rows.shape[-2:])
     return rows
 
 
@@ -177,6 +184,14 @@ def _check_rows(value: Tensor, name: str, keys: int) -> None:
     if value.shape[-1:] != (keys,):
         raise InputError(
             f"{name} has shape {tuple(value.shape)}, but its last axis must match the {keys} scores"
+        )
+
+
+def _check_size(*shape: int) -> None:
+    if math.prod(shape) > MAX_ENTRIES:
+        raise InputError(
+            f"this needs arrays of shape {shape}, past the limit of {MAX_ENTRIES:,} entries; "
+            "pass fewer boxes at a time, or a few rows of weights with method 'joint'"
         )
 
 

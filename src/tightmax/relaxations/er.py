@@ -11,14 +11,15 @@ from tightmax.relaxations.ranges import ScoreRanges
 from tightmax.relaxations.reciprocal import Reciprocal
 
 
-def lower_curve(ranges: ScoreRanges, x: Tensor) -> Tensor:
-    """`1 / (1 + Σ_{k≠j} chord(x_k − x_j))`, which is convex. O(K²)."""
-    box, others = ranges.scores, ranges.indices[:, None] != ranges.indices
-    risen, left = x - box.lower, box.upper - x
+def lower_curve(ranges: ScoreRanges, x: Tensor, outputs: Tensor | None = None) -> Tensor:
+    """`1 / (1 + Σ_{k≠j} chord(x_k − x_j))`, which is convex. O(K) per output."""
+    outputs = ranges.indices if outputs is None else outputs
+    others = outputs[:, None] != ranges.indices
+    risen, left = x - ranges.scores.lower, ranges.scores.upper - x
     chords = log_chord(
-        ranges.gaps(ranges.indices),
-        (risen[..., None, :] + left[..., None]) * others,
-        (left[..., None, :] + risen[..., None]) * others,
+        ranges.gaps(outputs),
+        (risen[..., None, :] + left[..., outputs, None]) * others,
+        (left[..., None, :] + risen[..., outputs, None]) * others,
     )
     return reciprocal_of_sum(chords, x.new_zeros(1, 1))[..., 0]
 

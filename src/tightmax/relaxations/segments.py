@@ -1,6 +1,5 @@
 """The Lagrangian dual behind `joint`, on pieces of the range of logsumexp."""
 
-import math
 from dataclasses import dataclass
 
 import torch
@@ -9,7 +8,10 @@ from torch import Tensor
 from tightmax.core.interval import Interval
 from tightmax.core.rounding import LIBRARY_ULPS, TINY, gamma, round_down, round_up
 from tightmax.relaxations.planes import chord_slope, exp_range, largest
-from tightmax.relaxations.ranges import ABSENT, select
+from tightmax.relaxations.ranges import ABSENT, STEEP, select
+
+# Further out than any end of a range.
+BEYOND = 100 * STEEP
 
 
 @dataclass(frozen=True)
@@ -69,12 +71,13 @@ class Segments:
         excess = (weights[..., None, :] - multiplier[..., None]) * self.present
         curve, line = excess * factor[..., None], slope[..., None, :]
         with torch.no_grad():
-            # `curve·eᵛ − line·v` is least at `log(line/curve)` if both are positive. If just one
-            # is, this gives the infinity on the falling side. If neither is, the chord decides.
-            stationary = line.relu().log() - excess.relu().log() - factor.log()[..., None]
+            # `curve·eᵛ − line·v` is least at `log(line/curve)` if both are positive, and otherwise
+            # at the end to which its chord falls. `where` and log(0) would each cost ten products.
+            least = torch.finfo(line.dtype).tiny
+            stationary = line.clamp_min(least).log_() - excess.clamp_min(least).log_()
+            at_end = torch.minimum(line, excess).sign_().sub_(1).mul_(BEYOND)
             falling = torch.addcmul(line, curve, self.secant, value=-1)
-            end = falling.new_tensor(math.inf).copysign(falling)
-            target = torch.where(stationary.isnan(), end, stationary)
+            target = at_end.copysign(falling).add_(stationary).sub_(factor.log()[..., None])
         lowest = target.clamp(self.span.lower, self.span.upper)
         terms = lowest.exp()
         value = torch.addcmul(curve * terms, line, lowest, value=-1).sum(-1)
