@@ -15,6 +15,10 @@ from tightmax.readers.loaded import LoadedNetwork
 _ROOM = 64
 
 
+class MismatchError(UnsupportedError):
+    """The model runs, but does not compute what was read from it."""
+
+
 def check_agreement(network: LoadedNetwork, stepwise: Graph, precision: float) -> None:
     """Refuse a network that differs from its original by more than rounding can explain.
 
@@ -27,12 +31,12 @@ def check_agreement(network: LoadedNetwork, stepwise: Graph, precision: float) -
         x = probe.numpy().astype(network.dtype)
         theirs = torch.tensor(np.asarray(network.original(x), dtype=np.float64))
         if tuple(theirs.shape) != network.output_shape:
-            raise UnsupportedError(
+            raise MismatchError(
                 f"the model's own output has shape {list(theirs.shape)}, but it was read as "
                 f"{list(network.output_shape)}"
             )
         if theirs.isnan().any() and (layer := _empty_softmax(network.graph)):
-            raise UnsupportedError(
+            raise MismatchError(
                 f"the model's own output is NaN: the mask of {layer!r} hides a whole row"
             )
         batch = torch.tensor(x, dtype=torch.float64)[None]
@@ -50,7 +54,7 @@ def check_agreement(network: LoadedNetwork, stepwise: Graph, precision: float) -
             return
         differences.append(float(difference))
     if len(differences) > 1:
-        raise UnsupportedError(
+        raise MismatchError(
             f"the graph that was read differs from the model's own output by {max(differences):.3g}"
             ", which is more than rounding explains, so no verdict on it could be trusted"
         )

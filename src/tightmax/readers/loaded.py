@@ -88,7 +88,9 @@ def located(place: str) -> Iterator[None]:
 
 
 def first_line(error: BaseException) -> str:
-    return (str(error).strip().splitlines() or [type(error).__name__])[0][:300]
+    return (str(error).strip().splitlines() or [type(error).__name__])[0][:300].translate(
+        dict.fromkeys(range(32), " ")
+    )
 
 
 def unsupported_operators(places: Mapping[str, Sequence[str]], unit: str) -> UnsupportedError:
@@ -96,5 +98,5 @@ def unsupported_operators(places: Mapping[str, Sequence[str]], unit: str) -> Uns
     entries = []
     for kind, names in sorted(places.items()):
         more = f" and {len(names) - 1} more" if len(names) > 1 else ""
-        entries.append(f"{kind if kind.isprintable() else repr(kind)} ({unit} {names[0]!r}{more})")
+        entries.append(f"{kind} ({unit} {names[0]!r}{more})")
     return UnsupportedError(f"unsupported operator{'s' * (len(entries) > 1)}: {', '.join(entries)}")

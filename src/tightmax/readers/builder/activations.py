@@ -110,10 +110,14 @@ def power(base: Operand, exponent: Operand) -> Value:
     shape = common_shape(shape_of(x), shape_of(y))
     if is_discrete(x) and is_discrete(y):
         return x**y
-    if isinstance(y, Tensor) and not y.requires_grad and len(y.unique()) == 1:
-        halves = 2 * float(y.flatten()[0])
-        if halves.is_integer() and abs(halves) <= 128:
-            return broadcast(_half_power(x, int(halves)), shape)
+    if isinstance(y, Tensor) and not y.requires_grad:
+        # Unlike exp(y·log x), products of `x` and its root also serve `x ≤ 0`.
+        halves = [2 * float(number) for number in y.unique()[:17]]
+        if len(halves) == 1 and halves[0].is_integer() and abs(halves[0]) <= 128:
+            return broadcast(_half_power(x, int(halves[0])), shape)
+        if len(halves) <= 16 and all(number in range(0, 129, 2) for number in halves):
+            terms = (where(2 * y == n, _half_power(x, int(n)), 0.0) for n in halves)
+            return functools.reduce(add, terms)
     return exp(multiply(unary(ops.Log(), x), y))
 
 

@@ -181,14 +181,15 @@ def pad(
     for axis, (before, after) in enumerate(widths):
         if before == after == 0:
             continue
-        x = narrow(x, axis, slice(max(-before, 0), shape_of(x)[axis] - max(-after, 0)))
-        before, after, size = max(before, 0), max(after, 0), shape_of(x)[axis]
+        size = shape_of(x)[axis]
         checked(resized(shape_of(x), axis, before + size + after))
         index = torch.arange(-before, size + after)
+        inside = (index >= 0) & (index < size)
+        x = gather(x, axis, index[inside])
+        index, size = index - max(-before, 0), shape_of(x)[axis]
         if mode == "constant":
-            inside = ((index >= 0) & (index < size)).reshape(-1, *[1] * (rank_of(x) - axis - 1))
-            x = scatter(x, axis, torch.arange(size) + before, len(index))
-            fill = as_value(fill)
+            x, fill = scatter(x, axis, inside.nonzero()[:, 0], len(index)), as_value(fill)
+            inside = inside.reshape(-1, *[1] * (rank_of(x) - axis - 1))
             x = where(inside, x, fill) if is_fixed(x) else add(x, where(inside, 0.0, fill))
         elif mode == "edge":
             x = gather(x, axis, index.clamp(0, size - 1))

@@ -9,6 +9,7 @@ from tightmax.core.graph import Graph, Node
 from tightmax.errors import UnsupportedError
 from tightmax.readers.builder.arithmetic import add, multiply
 from tightmax.readers.builder.movement import take
+from tightmax.readers.builder.pruning import prune
 from tightmax.readers.builder.simplify import simplify
 from tightmax.readers.builder.values import Value, Variable, label, shape_of, unmasked, upstream
 
@@ -25,7 +26,10 @@ def finish(source: Variable, output: Value) -> tuple[Graph, Graph]:
         output = add(multiply(take(source, torch.zeros(shape, dtype=torch.long)), 0), output)
     assert isinstance(output, Variable)
     label(output, "output")
-    return _numbered(source, simplify(output)), _numbered(source, output)
+    simplified = simplify(output)
+    if (pruned := prune(simplified)) is not simplified:
+        simplified = simplify(pruned)
+    return _numbered(source, simplified), _numbered(source, output)
 
 
 def _numbered(source: Variable, output: Variable) -> Graph:

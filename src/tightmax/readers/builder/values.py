@@ -127,7 +127,7 @@ def masked(values: Value, keep: Tensor) -> Value:
     if keep.all():
         return values
     if isinstance(values, Masked):
-        values, keep = values.values, keep & values.keep
+        return masked(values.values, keep & values.keep)
     if isinstance(values, Variable):
         return Masked(values, keep.expand(values.shape))
     if isinstance(values, Constant):

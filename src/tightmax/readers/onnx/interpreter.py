@@ -4,6 +4,7 @@ import inspect
 import math
 from collections import ChainMap
 from collections.abc import Mapping, MutableMapping, Sequence
+from contextlib import nullcontext
 from functools import cache
 from typing import Any
 
@@ -24,7 +25,8 @@ def supported_names() -> set[str]:
 
 
 def kind_of(node: Message) -> str:
-    return node.op_type if node.domain in _STANDARD else f"{node.domain}.{node.op_type}"
+    kind = str(node.op_type) if node.domain in _STANDARD else f"{node.domain}.{node.op_type}"
+    return kind if kind.isprintable() else repr(kind)
 
 
 def name_of(node: Message) -> str:
@@ -97,7 +99,8 @@ class Interpreter:
         if self.nodes > MAX_NODES:
             raise InputError(f"the model is over the limit of {MAX_NODES:,} nodes")
         for node in nodes:
-            with located(f"node {name_of(node)!r} ({kind_of(node)!r})"):
+            # An error names only the outermost node, however deep the calls go.
+            with nullcontext() if depth else located(f"node {name_of(node)!r} ({kind_of(node)})"):
                 result = self._evaluate(node, scope, bound, depth)
                 results = result if isinstance(result, tuple) else (result,)
                 self._count(results[: len(node.output)])
@@ -128,9 +131,8 @@ class Interpreter:
             self.run(function.node, inner, defaults | attributes, depth + 1)
             return tuple(look_up(inner, name) for name in function.output)
         if node.op_type == "If":
-            branch = attributes[
-                "then_branch" if exact(inputs[0], "its condition") else "else_branch"
-            ]  # type: ignore[arg-type]
+            condition = exact(look_up(scope, node.input[0]), "its condition")
+            branch = attributes["then_branch" if condition else "else_branch"]
             inner = ChainMap(initializers(branch), scope)
             self.run(branch.node, inner, bound, depth + 1)
             return tuple(look_up(inner, output.name) for output in branch.output)

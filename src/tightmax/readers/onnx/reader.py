@@ -1,6 +1,7 @@
 """From an ONNX file to a network."""
 
-from collections.abc import Mapping
+import warnings
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
@@ -9,7 +10,7 @@ from torch import Tensor
 
 from tightmax.core.graph import Shape
 from tightmax.errors import InputError, UnsupportedError
-from tightmax.readers.agreement import check_agreement
+from tightmax.readers.agreement import MismatchError, check_agreement
 from tightmax.readers.builder.graphs import finish
 from tightmax.readers.builder.values import Variable, checked, exact
 from tightmax.readers.files import PathLike, locate
@@ -17,7 +18,7 @@ from tightmax.readers.loaded import LoadedNetwork, as_tensor, choose_input, choo
 from tightmax.readers.onnx import proto
 from tightmax.readers.onnx.interpreter import Interpreter, initializers, kind_of, look_up, needed
 from tightmax.readers.onnx.proto import Message
-from tightmax.readers.onnx.runtime import Runtime
+from tightmax.readers.onnx.runtime import ReferenceRuntime, Runtime
 
 # Token ids may pass through these on their way to the embedding table.
 _PASSING = ("Cast", "Flatten", "Identity", "Reshape", "Squeeze", "Transpose", "Unsqueeze")
@@ -51,17 +52,42 @@ def load_file(
         interpreter.run(nodes, scope, {})
         simplified, stepwise = finish(source, look_up(scope, output_name))
         given.pop(name, None)
-        runtime = Runtime(model.SerializeToString(), given, name, output_name)
-        network = LoadedNetwork(
-            simplified,
-            lambda x: runtime(np.asarray(x, dtype=dtype)),
-            dtype,
-            path.name,
-            example,
-            lambda new: load_file(file, example_input if new is None else new, perturb, output),
-        )
-        check_agreement(network, stepwise, _precision(model, dtype))
-    return network
+
+        def rebuild(new: Any) -> LoadedNetwork:
+            return load_file(file, example_input if new is None else new, perturb, output)
+
+        def checked_against(kind: type[Runtime]) -> LoadedNetwork:
+            runtime = kind(model.SerializeToString(), given, name, output_name)
+            network = LoadedNetwork(
+                simplified,
+                lambda x: runtime(np.asarray(x, dtype)),
+                dtype,
+                path.name,
+                example,
+                rebuild,
+            )
+            check_agreement(network, stepwise, _precision(model))
+            return network
+
+        return _with_a_runtime(checked_against)
+
+
+def _with_a_runtime(checked_against: Callable[[type[Runtime]], LoadedNetwork]) -> LoadedNetwork:
+    """The network on onnxruntime or, where that fails, on ONNX's reference evaluator."""
+    try:
+        return checked_against(Runtime)
+    except InputError as first:
+        try:
+            network = checked_against(ReferenceRuntime)
+        except InputError:
+            raise first from None
+        if isinstance(first, MismatchError):
+            warnings.warn(
+                f"{network.name}: onnxruntime and ONNX's reference evaluator give different "
+                "outputs for this model; verdicts are about the reference evaluator's",
+                stacklevel=4,
+            )
+        return network
 
 
 def _tensor(array: np.ndarray) -> Tensor:
@@ -137,8 +163,10 @@ def _cut_at_embedding(
     )
 
 
-def _precision(model: Message, dtype: np.dtype) -> float:
+def _precision(model: Message) -> float:
     """The machine epsilon of the model's arithmetic, which is never trusted past float32's."""
-    casts = (a.i for node in model.graph.node for a in node.attribute if a.name == "to")
-    is_half = dtype == np.float16 or proto.FLOAT16 in casts
+    graph = model.graph
+    codes = {a.i for node in graph.node for a in node.attribute if a.name == "to"}
+    codes |= {x.type.tensor_type.elem_type for x in graph.input}
+    is_half = proto.FLOAT16 in codes | {tensor.data_type for tensor in graph.initializer}
     return float(np.finfo(np.float16 if is_half else np.float32).eps)

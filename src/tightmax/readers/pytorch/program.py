@@ -62,12 +62,14 @@ def _needed(output: Node) -> list[Node]:
 
 
 def _needs_rewriting(node: Node) -> bool:
-    """Whether `node` writes to a tensor in place, or holds a graph of its own."""
+    """Whether `node` may write to a tensor in place, or holds a graph of its own."""
+    if node.op != "call_function" or node.target is operator.getitem:
+        return False
     name = kind_of(node)
-    writes = (name.endswith("_") and name != "detach_") or str(node.target).endswith(
-        ("out", "__.Tensor")
-    )
-    return node.op == "get_attr" or (node.op == "call_function" and writes)
+    writes = name.startswith("__i") if name.endswith("__") else name.endswith("_")
+    has_destination = "out" in node.kwargs or str(node.target).endswith("out")
+    is_foreign = not str(node.target).startswith("aten.")
+    return (writes and name != "detach_") or has_destination or is_foreign
 
 
 class Program:
@@ -143,7 +145,8 @@ class Program:
 
 
 def _evaluate(node: Node, args: Any, kwargs: dict[str, Any]) -> Any:
-    kind, result = kind_of(node), node.meta.get("val")
+    kind = kind_of(node)
+    result: Any = node.meta.get("val")
     target: Any = node.target
     if target is operator.getitem:
         if args[1] >= len(args[0]):

@@ -30,7 +30,7 @@ def load_module(
 ) -> LoadedNetwork:
     if not isinstance(module, nn.Module):
         raise InputError(
-            f"the model must be an ONNX file's path or a torch.nn.Module, not {type(module).__name__}"
+            f"the model must be an ONNX path or a torch.nn.Module, not {type(module).__name__}"
         )
     if example_input is None:
         raise InputError("a torch.nn.Module needs an example input: load(module, example_input)")

@@ -185,8 +185,16 @@ def _conv(
     return _batched(lambda x: windows.convolve(x, kernel, bias, sliding, groups), x, rank)
 
 
-def _conv_transpose(x: Value, kernel: Value, bias: Any = None, *settings: Any) -> Value:
-    stride, padding, extra, groups, dilation = (*settings, *(1, 0, [0], 1, 1)[len(settings) :])
+def _conv_transpose(
+    x: Value,
+    kernel: Value,
+    bias: Any = None,
+    stride: Any = 1,
+    padding: Any = 0,
+    extra: Any = (0,),
+    groups: int = 1,
+    dilation: Any = 1,
+) -> Value:
     rank = rank_of(kernel) - 2
     plain = _windows(rank, shape_of(kernel)[2:], stride, padding, dilation, False)
     cropping = [
@@ -197,21 +205,33 @@ def _conv_transpose(x: Value, kernel: Value, bias: Any = None, *settings: Any) -
     )
 
 
-def _max_pool(rank: int, x: Value, width: Any, *settings: Any) -> Value:
-    stride, padding, dilation, ceil = (*settings, *((), 0, 1, False)[len(settings) :])
-    sliding = _windows(rank, width, stride, padding, dilation, bool(ceil))
+def _max_pool(
+    rank: int,
+    x: Value,
+    width: Any,
+    stride: Any = (),
+    padding: Any = 0,
+    dilation: Any = 1,
+    ceil: bool = False,
+) -> Value:
+    sliding = _windows(rank, width, stride, padding, dilation, ceil)
     return _batched(lambda x: windows.max_pool(x, sliding), x, rank)
 
 
-def _average_pool(rank: int, x: Value, width: Any, *settings: Any) -> Value:
-    stride, padding, ceil, padded, divisor = (
-        *settings,
-        *((), 0, False, True, None)[len(settings) :],
-    )
+def _average_pool(
+    rank: int,
+    x: Value,
+    width: Any,
+    stride: Any = (),
+    padding: Any = 0,
+    ceil: bool = False,
+    padded: bool = True,
+    divisor: int | None = None,
+) -> Value:
     if divisor is not None:
         raise UnsupportedError("divisor_override is not supported")
-    sliding = _windows(rank, width, stride, padding, 1, bool(ceil))
-    return _batched(lambda x: windows.average_pool(x, sliding, bool(padded)), x, rank)
+    sliding = _windows(rank, width, stride, padding, 1, ceil)
+    return _batched(lambda x: windows.average_pool(x, sliding, padded), x, rank)
 
 
 def _pad(x: Value, pads: list[int], mode: str = "constant", value: float | None = None) -> Value:
@@ -304,7 +324,9 @@ RULES: dict[str, Callable[..., Any]] = {
     "maximum": act.maximum,
     "minimum": act.minimum,
     "mish": act.mish,
-    "prelu": lambda x, slope: act.leaky_relu(x, rows.per_channel(slope, x)),
+    "prelu": lambda x, slope: act.leaky_relu(
+        x, movement.unsqueeze(slope, range(1, rank_of(x) - 1))
+    ),
     "relu": act.relu,
     "relu6": lambda x: act.clip(x, 0, 6),
     "sigmoid": act.sigmoid,
@@ -327,9 +349,6 @@ RULES: dict[str, Callable[..., Any]] = {
     "addmm": _plus_product,
     "baddbmm": _plus_product,
     "batch_norm": _batch_norm,
-    "_native_batch_norm_legit_no_training": lambda x, *rest: [
-        rows.batch_norm(x, *rest[:4], rest[5])
-    ],
     "einsum": lambda equation, operands, path=None: einsum(equation, operands),
     "embedding": lambda table, ids, *_: movement.gather(table, 0, exact(ids, "the index")),
     "group_norm": _group_norm,
