@@ -9,6 +9,8 @@ import math
 
 from tightmax.simplex.scores import Array, Namespace, constant
 
+ALPHAS = {"softmax": 1.0, "entmax15": 1.5, "sparsemax": 2.0}  # the cases of entmax with kernels
+
 
 def peak_of(x: Array, axis: int, xp: Namespace) -> Array:
     """Each row's largest score, as a constant; −inf for a row of length 0."""
@@ -82,8 +84,9 @@ def jacobian_product(p: Array, vector: Array, alpha: float, axis: int, xp: Names
     s = jacobian_weights(p, alpha, xp)
     vector = xp.where(s == 0, 0.0, vector)
     # The product ignores a shift. This one keeps the winner's entry from cancelling to 0.
-    heaviest = xp.where(s == peak_of(s, axis, xp), vector, -math.inf)
-    vector = vector - peak_of(heaviest, axis, xp)
+    if s.shape[axis]:
+        heaviest = xp.where(s == peak_of(s, axis, xp), vector, -math.inf)
+        vector = vector - xp.max(heaviest, axis=axis, keepdims=True)
     return s * (vector - xp.sum(normalised(s, axis, xp) * vector, axis=axis, keepdims=True))
 
 

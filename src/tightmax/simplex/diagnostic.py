@@ -100,7 +100,7 @@ def saturation(
     scores = Scores(x, axis, 1.0, None, xp, x.dtype)
     with scores.quietly():
         if isinstance(rule, weights.Weight):
-            p = constant(dispatch.g_softmax(rule, scores))
+            p = constant(dispatch.family(rule, scores))
             slopes = xp.where(p == 0, 0.0, constant(_log_slope(rule, x, xp)))
             columns = _column_norms(p, axis, xp) * slopes
         else:

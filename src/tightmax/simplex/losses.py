@@ -22,6 +22,10 @@ def _cross_entropy(scores: Scores, target: Any) -> Array:
     return scores.narrowed(dispatch.cross_entropy(scores, read_target(target, scores)))
 
 
+def _family_loss(weight: weights.Weight, scores: Scores, target: Any) -> Array:
+    return scores.narrowed(dispatch.family(weight, scores, read_target(target, scores)))
+
+
 def g_softmax_loss(
     logits: Any,
     target: Any,
@@ -34,7 +38,7 @@ def g_softmax_loss(
 ) -> Array:
     """−log g_softmax(logits)[target], computed from log g."""
     scores = read_scores(logits, axis, temperature, where)
-    return _cross_entropy(weights.log_weights(weights.custom(g, log), scores), target)
+    return _family_loss(weights.custom(g, log), scores, target)
 
 
 def stablemax_loss(
@@ -42,7 +46,7 @@ def stablemax_loss(
 ) -> Array:
     """−log stablemax(logits)[target], computed from log g."""
     scores = read_scores(logits, axis, temperature, where)
-    return _cross_entropy(weights.log_weights(weights.STABLE, scores), target)
+    return _family_loss(weights.STABLE, scores, target)
 
 
 def taylor_softmax_loss(
@@ -56,7 +60,7 @@ def taylor_softmax_loss(
 ) -> Array:
     """−log taylor_softmax(logits)[target], computed from log g."""
     scores = read_scores(logits, axis, temperature, where)
-    return _cross_entropy(weights.log_weights(weights.taylor(order), scores), target)
+    return _family_loss(weights.taylor(order), scores, target)
 
 
 def spherical_softmax_loss(
@@ -70,7 +74,7 @@ def spherical_softmax_loss(
 ) -> Array:
     """−log spherical_softmax(logits)[target], computed from log g."""
     scores = read_scores(logits, axis, temperature, where)
-    return _cross_entropy(weights.log_weights(weights.spherical(eps), scores), target)
+    return _family_loss(weights.spherical(eps), scores, target)
 
 
 def sigsoftmax_loss(
@@ -78,7 +82,7 @@ def sigsoftmax_loss(
 ) -> Array:
     """−log sigsoftmax(logits)[target], computed from log g."""
     scores = read_scores(logits, axis, temperature, where)
-    return _cross_entropy(weights.log_weights(weights.SIGMOID_EXP, scores), target)
+    return _family_loss(weights.SIGMOID_EXP, scores, target)
 
 
 def sparsemax_loss(

@@ -71,13 +71,13 @@ def g_softmax(
     With log=True it returns log g instead, which cannot overflow.
     """
     scores = read_scores(x, axis, temperature, where)
-    return scores.narrowed(dispatch.g_softmax(weights.custom(g, log), scores))
+    return scores.narrowed(dispatch.family(weights.custom(g, log), scores))
 
 
 def stablemax(x: Any, axis: int = -1, temperature: Any = 1.0, where: Any = None) -> Array:
     """g(x)/Σg(x) with g = 1 + x for x ≥ 0 and 1/(1 − x) below. Gradients decay polynomially."""
     scores = read_scores(x, axis, temperature, where)
-    return scores.narrowed(dispatch.g_softmax(weights.STABLE, scores))
+    return scores.narrowed(dispatch.family(weights.STABLE, scores))
 
 
 def taylor_softmax(
@@ -85,7 +85,7 @@ def taylor_softmax(
 ) -> Array:
     """g(x)/Σg(x) with g = Σ xᵏ/k! up to an even order. Very negative scores weigh much."""
     scores = read_scores(x, axis, temperature, where)
-    return scores.narrowed(dispatch.g_softmax(weights.taylor(order), scores))
+    return scores.narrowed(dispatch.family(weights.taylor(order), scores))
 
 
 def spherical_softmax(
@@ -93,13 +93,13 @@ def spherical_softmax(
 ) -> Array:
     """g(x)/Σg(x) with g = x² + eps. The sign of a score does not matter."""
     scores = read_scores(x, axis, temperature, where)
-    return scores.narrowed(dispatch.g_softmax(weights.spherical(eps), scores))
+    return scores.narrowed(dispatch.family(weights.spherical(eps), scores))
 
 
 def sigsoftmax(x: Any, axis: int = -1, temperature: Any = 1.0, where: Any = None) -> Array:
     """g(x)/Σg(x) with g = exp(x)·sigmoid(x)."""
     scores = read_scores(x, axis, temperature, where)
-    return scores.narrowed(dispatch.g_softmax(weights.SIGMOID_EXP, scores))
+    return scores.narrowed(dispatch.family(weights.SIGMOID_EXP, scores))
 
 
 def softmax_jvp(
@@ -126,7 +126,8 @@ def entmax_jvp(
     vector = scores.beside(vector, "vector")
     if tuple(vector.shape) != shape or kind_of(vector, xp) not in "fib":
         raise InputError(
-            f"vector must be real numbers of shape {shape}, not {vector.dtype} of shape {tuple(vector.shape)}"
+            f"vector must be real numbers of shape {shape}, "
+            f"not {vector.dtype} of shape {tuple(vector.shape)}"
         )
     p = dispatch.entmax(scores, alpha)
     with scores.quietly():

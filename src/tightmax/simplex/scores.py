@@ -111,6 +111,9 @@ def _as_floats(x: Any) -> tuple[Array, Namespace]:
         xp = np
     elif is_tensor(x):
         import array_api_compat.torch as xp
+
+        if x.is_floating_point():
+            return x, xp
     elif hasattr(x, "__array_namespace__") and not isinstance(x, np.ndarray | np.generic):
         xp = x.__array_namespace__()
     elif isinstance(x, np.ndarray) and isinstance(x, np.ma.MaskedArray):

@@ -31,12 +31,12 @@ def _by_sorting(z: Array, alpha: float, xp: Namespace) -> Array:
     """
     z = z * (alpha - 1)
     ranked = -xp.sort(xp.where(z < -1, 1.0, -z), axis=-1)  # τ ≥ −1, so lower scores are all alike
-    count = xp.cumulative_sum(xp.ones_like(ranked), axis=-1)
-    mean = xp.cumulative_sum(ranked, axis=-1) / count
+    count = xp.arange(1, z.shape[-1] + 1, dtype=z.dtype, device=z.device)
+    mean = ranked.cumsum(-1) / count
     if alpha == 2:
         candidates = mean - 1 / count
     else:
-        room = (1 - xp.cumulative_sum(ranked**2, axis=-1)) / count + mean**2
+        room = (1 - (ranked**2).cumsum(-1)) / count + mean**2
         candidates = mean - xp.sqrt(xp.where(room < 0, 0.0, room))
     excess = z - peak_of(xp.where(candidates <= ranked, candidates, -1.0), -1, xp)
 
@@ -89,7 +89,8 @@ def entmax(x: Array, axis: int, temperature: float, xp: Namespace, alpha: float)
     """α-entmax for α > 1."""
     z = shifted(x, peak_of(x, axis, xp), temperature, xp)
     solve = _by_sorting if alpha in (1.5, 2.0) else _by_bisection
-    p = xp.moveaxis(solve(xp.moveaxis(constant(z), axis, -1), alpha, xp), -1, axis)
+    swap = tuple(axis if d == x.ndim - 1 else x.ndim - 1 if d == axis else d for d in range(x.ndim))
+    p = xp.permute_dims(solve(xp.permute_dims(constant(z), swap), alpha, xp), swap)
     if not is_tensor(x):
         return p
     # Autograd does not see the search. A midpoint step of length zero leaves p as it is, and

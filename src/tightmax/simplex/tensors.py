@@ -13,7 +13,6 @@ from tightmax.simplex import definitions
 from tightmax.simplex.scores import Scores
 from tightmax.simplex.weights import Weight
 
-_ALPHAS = {"softmax": 1.0, "entmax15": 1.5, "sparsemax": 2.0}
 _PLAIN = (Tensor, torch.nn.Parameter)
 
 Runner = Callable[..., Any]  # kernels.launch.run
@@ -42,30 +41,37 @@ def suit_kernels(*tensors: Tensor | None) -> bool:
     return True
 
 
-def _as_numpy(x: Tensor | None) -> Any:
-    if x is None:
-        return None
-    return (x.float() if x.itemsize < 4 and x.is_floating_point() else x).numpy(force=True)
+def learns(x: Tensor, target: Tensor | None) -> bool:
+    """Whether autograd is recording operations on either."""
+    return (
+        x.requires_grad or (target is not None and target.requires_grad)
+    ) and torch.is_grad_enabled()
+
+
+def _as_numpy(x: Tensor) -> Any:
+    if x.itemsize < 4 and x.is_floating_point():
+        x = x.float()
+    return x.numpy(force=x.requires_grad or x.is_neg())
 
 
 def _run(
     run: Runner, name: str, x: Tensor, axis: int, temperature: float, mask: Any, other: Any
 ) -> Any:
-    result = run(name, _as_numpy(x), axis, temperature, _as_numpy(mask), _as_numpy(other))
+    mask = None if mask is None else _as_numpy(mask)
+    other = None if other is None else _as_numpy(other)
+    result = run(name, _as_numpy(x), axis, temperature, mask, other)
     return None if result is None else torch.from_numpy(result)
 
 
 def by_kernel(run: Runner, name: str, scores: Scores, target: Tensor | None) -> Tensor | None:
     """A kernel's result with its place in the autograd graph, or None if the kernel declines."""
     x = scores.values
-    learns = torch.is_grad_enabled() and (
-        x.requires_grad or (target is not None and target.requires_grad)
-    )
-    if learns and name == "soft_cross_entropy":
+    learning = learns(x, target)
+    if learning and name == "soft_cross_entropy":
         return None
     try:
         result = _run(run, name, x, scores.axis, scores.temperature, scores.mask, target)
-        if result is None or not learns:
+        if result is None or not learning:
             return result
         return _Kernel.apply(scores.widened(), [result], run, name, scores, target)
     except RuntimeError:  # torch.func refuses even ordinary tensors while a transform is active
@@ -106,8 +112,11 @@ def _map_gradient(
 ) -> Tensor:
     if not torch.is_grad_enabled() and suit_kernels(gradient):
         return _run(run, f"{name}_backward", result, axis, temperature, None, gradient)
-    if name in _ALPHAS:
-        return definitions.jacobian_product(result, gradient, _ALPHAS[name], axis, xp) / temperature
+    if name in definitions.ALPHAS:
+        return (
+            definitions.jacobian_product(result, gradient, definitions.ALPHAS[name], axis, xp)
+            / temperature
+        )
     gradient = torch.where(result == -math.inf, 0.0, gradient)
     return (gradient - result.exp() * gradient.sum(axis, keepdim=True)) / temperature
 

@@ -20,6 +20,7 @@ class Weight(NamedTuple):
 
     log: Elementwise  # log g at finite scores, without overflow
     plain: Elementwise | None = None  # g in operators that can be bounded, for exported graphs
+    from_user: bool = False
 
 
 def log_weights(weight: Weight, scores: Scores) -> Scores:
@@ -69,8 +70,8 @@ def _product_of_squares(roots: tuple[tuple[float, float], ...]) -> Weight:
 
 
 def _taylor_roots(order: int) -> tuple[tuple[float, float], ...]:
-    # In the variable x/order the coefficients are of like size, which keeps the roots accurate.
-    roots = order * np.roots([order**k / math.factorial(k) for k in range(order, -1, -1)])
+    scale = order / math.e  # balances the coefficients, which keeps the roots accurate
+    roots = scale * np.roots([scale**k / math.factorial(k) for k in range(order, -1, -1)])
     return tuple((float(root.real), float(root.imag)) for root in roots if root.imag > 0)
 
 
@@ -121,4 +122,4 @@ def custom(g: Any, log: bool) -> Weight:
             raise InputError("g overflowed; make it return log g, and pass log=True")
         return _log_or_mask(values, xp)
 
-    return Weight(call) if log else Weight(checked_log, call)
+    return Weight(call, None, True) if log else Weight(checked_log, call, True)

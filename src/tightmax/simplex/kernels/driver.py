@@ -58,6 +58,8 @@ def _plan(job: Job) -> tuple[int, int]:
         rows = BLOCK_ROWS
         while rows * item > 4 * VECTOR_BYTES and outer * inner < 4 * rows:
             rows //= 2  # leave some for other threads
+        if outer == 1 and inner * item == 4 * VECTOR_BYTES:
+            rows = inner // 2
         return rows, outer * ((inner + rows - 1) // rows)
     if length * item < _SHORT_ROW_BYTES:
         rows = _TILE_BYTES // (length * VECTOR_BYTES) * (VECTOR_BYTES // item)
@@ -144,7 +146,7 @@ def run(
     address: int,
     threads: int,
 ) -> bool:
-    """Run a kernel over arrays of bytes, with the board at `address` if there are several threads."""
+    """Run a kernel over arrays of bytes, with the board at `address` if threads share it."""
     source, target = np.int64(x.ctypes.data), np.int64(out.ctypes.data)
     outer = x.size // (length * inner * (8 if traits & DOUBLE else 4))
     job = kernel, traits, source, np.int64(other.ctypes.data), target, outer, length, inner

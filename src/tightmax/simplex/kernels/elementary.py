@@ -16,6 +16,7 @@ from tightmax.simplex.kernels.simd import (
 # Exponentials are kept multiplied by 2⁶⁴ (float32) or 2¹²⁸ (float64). None is then denormal, and a
 # denormal probability is rounded once, when the row is divided by its sum.
 LIFT = 2.0**64, 2.0**128
+_FLOOR = -130.0, -780.0
 
 # Adding 1.5·2^(fraction bits) rounds to an integer and leaves it in the lowest bits.
 _ROUNDER = 1.5 * 2**23, 1.5 * 2**52
@@ -57,25 +58,42 @@ def coarse(x: Vec) -> Vec:
 
 
 @inlined
-def lifted_exp(x: Vec, head: Vec, rest: Vec) -> Vec:
+def _exp_from_parts(r: Vec, rounded: Vec) -> Vec:
+    """LIFT·2ⁿ·exp r, where `rounded` is _LIFTED + n."""
+    square = r * r
+    even = polynomial(square, by_precision(x, _EVEN_32, _EVEN_64))
+    odd = polynomial(square, by_precision(x, _ODD_32, _ODD_64))
+    power = low_bits_to_exponent(rounded)
+    return fma(fma(square, fma(r, odd, even), r), power, power)
+
+
+@inlined
+def lifted_exp(x: Vec) -> Vec:
+    """LIFT·exp x, for x ≤ 0. Below _FLOOR, exp x is zero once the lift is taken off."""
+    x = larger(by_precision(x, *_FLOOR), x)
+    rounder = by_precision(x, *_LIFTED)
+    rounded = fma(x, 1 / math.log(2), rounder)
+    minus_n = rounder - rounded
+    r = fma(minus_n, by_precision(x, *_LOG2_HEAD), x)
+    return _exp_from_parts(fma(minus_n, by_precision(x, *_LOG2_REST), r), rounded)
+
+
+@inlined
+def lifted_exp_below(x: Vec, head: Vec, rest: Vec) -> Vec:
     """LIFT·exp(x − head − rest), for x ≤ head + rest, head = coarse(head + rest).
 
     The difference is never rounded, which would cost a tiny probability up to 32 units in the last
     place in float32 and 256 in float64. Instead head + n·log 2, which is exact, is taken from x.
     Scores far below are raised to a floor whose probability still rounds to zero. NaN stays NaN.
     """
-    x = larger(head - by_precision(x, 130.0, 780.0), x)
+    x = larger(head + by_precision(x, *_FLOOR), x)
     rounder = by_precision(x, *_LIFTED)
     rounded = fma(x - head, 1 / math.log(2), rounder)
     n = rounded - rounder
     r = (x - fma(n, by_precision(x, *_LOG2_HEAD), head)) - fma(
         n, by_precision(x, *_LOG2_REST), rest
     )
-    square = r * r
-    even = polynomial(square, by_precision(x, _EVEN_32, _EVEN_64))
-    odd = polynomial(square, by_precision(x, _ODD_32, _ODD_64))
-    power = low_bits_to_exponent(rounded)
-    return fma(fma(square, fma(r, odd, even), r), power, power)
+    return _exp_from_parts(r, rounded)
 
 
 @inlined

@@ -60,8 +60,7 @@ def _sum_unmasked(log_p: Vec, gradient: Vec, scale: float, unused: Any) -> Any:
 
 @sweep(stores=True)
 def _write_log_gradient(log_p: Vec, gradient: Vec, scale: float, sums: Any) -> Any:
-    zero = select(log_p > 0.0, 0.0, 0.0)
-    p = lifted_exp(log_p, zero, zero) * (1 / simd.by_precision(log_p, *LIFT))
+    p = lifted_exp(log_p) * (1 / simd.by_precision(log_p, *LIFT))
     return select(log_p == -math.inf, 0.0, (gradient - p * sums[0]) * scale), p, p
 
 

@@ -12,6 +12,7 @@ import numpy as np
 from tightmax.simplex.kernels import team
 from tightmax.simplex.kernels.compiling import cached
 from tightmax.simplex.kernels.driver import DOUBLE, INDEXED, PAIRED, REDUCES
+from tightmax.simplex.pieces import can_be_cut, in_pieces
 
 _KERNELS = {
     "softmax": ("softmax", 0),
@@ -27,7 +28,6 @@ _KERNELS = {
     "entmax15_backward": ("gradients", PAIRED),
 }
 _BYTE, _SINGLE, _DOUBLE = np.dtype(np.uint8), np.dtype(np.float32), np.dtype(np.float64)
-_PIECE = 1 << 18  # elements converted at a time, when a whole copy would outweigh the result
 
 _BODY: Any = None  # each copy of _entry has its own
 
@@ -60,8 +60,10 @@ def run(name: str, x: Any, axis: int, temperature: float, mask: Any, other: Any)
         order = sorted(range(x.ndim), key=lambda dimension: -abs(x.strides[dimension]))
         if order != sorted(order) and 0 not in x.strides:
             return _in_memory_order(name, x, axis, temperature, mask, other, order)
-        if x.size > max(_PIECE, shape[axis]) and (traits & REDUCES or x.dtype != dtype):
-            return _in_pieces(name, x, axis, temperature, mask, other)
+        if traits & REDUCES and can_be_cut(x, axis):  # a whole copy would outweigh the result
+            return in_pieces(
+                lambda x, *rest: run(name, x, axis, temperature, *rest), x, mask, other, axis, np
+            )
         x = out = x.astype(dtype, order="C")  # our own copy, so the result can overwrite it
         if mask is not None:
             np.copyto(x, -math.inf, where=~mask)
@@ -92,28 +94,3 @@ def _in_memory_order(
     if out is None:
         return None
     return out.transpose(np.argsort(order if out.ndim == x.ndim else row_order))
-
-
-def _in_pieces(name: str, x: Any, axis: int, temperature: float, mask: Any, other: Any) -> Any:
-    """Run on slices of the outermost dimension that can be cut, so that each copy is small."""
-    cut = next(d for d in range(x.ndim) if d != axis and x.shape[d] > 1)
-    step = max(_PIECE * x.shape[cut] // x.size, 1)
-    reduces = _KERNELS[name][1] & REDUCES
-    out = np.empty(x.shape[:axis] + x.shape[axis + 1 :] if reduces else x.shape, x.dtype)
-    mask = None if mask is None else np.broadcast_to(mask, x.shape)
-
-    def piece(array: Any, start: int) -> Any:
-        if array is None:
-            return None
-        before = cut - (array.ndim < x.ndim and cut > axis)
-        return array[(slice(None),) * before + (slice(start, start + step),)]
-
-    for start in range(0, x.shape[cut], step):
-        part = run(
-            name, piece(x, start), axis, temperature, piece(mask, start), piece(other, start)
-        )
-        if part is None:
-            return None
-        with np.errstate(all="ignore"):
-            piece(out, start)[...] = part
-    return out

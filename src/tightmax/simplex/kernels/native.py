@@ -19,6 +19,11 @@ def pointer_to(_: Any, address: Any, dtype: Any) -> Any:
 
 
 @intrinsic
+def advanced(_: Any, pointer: Any, count: Any) -> Any:
+    return pointer(pointer, types.intp), lambda c, builder, _, xs: builder.gep(xs[0], [xs[1]])
+
+
+@intrinsic
 def as_indices(_: Any, pointer: Any) -> Any:
     return _WORDS(pointer), lambda c, builder, _, xs: builder.bitcast(xs[0], _WORD.as_pointer())
 

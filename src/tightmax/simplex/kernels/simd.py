@@ -282,6 +282,17 @@ def store(_: Any, pointer: Any, index: Any, value: Any) -> Any:
 
 
 @intrinsic
+def prefetch(_: Any, pointer: Any, index: Any) -> Any:
+    """Ask for memory that will be needed soon. It need not exist."""
+
+    def generate(context: Any, builder: Any, signature: Any, xs: Any) -> None:
+        address = builder.bitcast(builder.gep(xs[0], [xs[1]]), ir.IntType(8).as_pointer())
+        call_llvm(builder, "llvm.prefetch.p0", ir.VoidType(), address, *map(_INT, (0, 3, 1)))
+
+    return types.void(pointer, types.intp), generate
+
+
+@intrinsic
 def load_first(_: Any, pointer: Any, index: Any, count: Any) -> Any:
     """Load `count` elements and touch no memory past them. The other lanes are zero."""
     vector = Vector(pointer.dtype)
@@ -347,11 +358,11 @@ def broadcast_each(_: Any, pointers: Any, index: Any) -> Any:
 
 @intrinsic
 def per_row(_: Any, like: Any) -> Any:
-    """Room on the stack for one number for each row of a block."""
+    """Room on the stack for one number for each row of a block, and a vector to spare."""
 
     def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
         with builder.goto_entry_block():
-            room = builder.alloca(Vector(like.dtype).element, size=BLOCK_ROWS)
+            room = builder.alloca(Vector(like.dtype).element, size=BLOCK_ROWS + VECTOR_BYTES)
         room.align = VECTOR_BYTES
         return room
 

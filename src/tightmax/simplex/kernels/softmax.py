@@ -11,7 +11,7 @@ import numpy as np
 
 from tightmax.simplex.kernels import simd
 from tightmax.simplex.kernels.compiling import compiled, inlined
-from tightmax.simplex.kernels.elementary import LIFT, coarse, lifted_exp, log1p
+from tightmax.simplex.kernels.elementary import LIFT, coarse, lifted_exp, lifted_exp_below, log1p
 from tightmax.simplex.kernels.native import as_indices
 from tightmax.simplex.kernels.simd import Pointer, Vec, load, per_row, select, store
 from tightmax.simplex.kernels.sweeps import Block, find_peaks, sweep
@@ -19,7 +19,7 @@ from tightmax.simplex.kernels.sweeps import Block, find_peaks, sweep
 
 @inlined
 def _split_peaks(block: Block, peaks: Pointer, parts: Any) -> None:
-    """Write each peak as offset + head + rest, for lifted_exp((x − offset)·scale, head, rest).
+    """Write each peak as offset + head + rest, for lifted_exp_below on (x − offset)·scale.
 
     A large peak is all offset, because scores near it are subtracted exactly. So is any peak
     under a temperature, where scaling rounds anyway.
@@ -35,10 +35,10 @@ def _split_peaks(block: Block, peaks: Pointer, parts: Any) -> None:
         store(rests, row, small - head)
 
 
-@sweep(terms=1, stores=True)
+@sweep(terms=1, stores=True, prefetches=True)
 def _exponentiate(x: Vec, other: Vec, scale: float, parts: Any) -> Any:
     offset, head, rest = parts
-    weight = lifted_exp((x - offset) * scale, head, rest)
+    weight = lifted_exp_below((x - offset) * scale, head, rest)
     return weight, weight, weight
 
 
@@ -47,12 +47,11 @@ def _multiply(x: Vec, other: Vec, scale: float, factors: Any) -> Any:
     return x * factors[0], x, x
 
 
-@sweep(terms=2)
-def _sum_losers_and_count_winners(x: Vec, other: Vec, scale: float, parts: Any) -> Any:
-    offset, head, rest = parts
-    x = (x - offset) * scale
-    wins = x == head + rest
-    return x, select(wins, 0.0, lifted_exp(x, head, rest)), select(wins, 1.0, 0.0)
+@sweep(terms=2, prefetches=True)
+def _sum_losers_and_count_winners(x: Vec, other: Vec, scale: float, peaks: Any) -> Any:
+    x = (x - peaks[0]) * scale
+    wins = x == 0.0
+    return x, select(wins, 0.0, lifted_exp(x)), select(wins, 1.0, 0.0)
 
 
 @inlined
@@ -75,12 +74,14 @@ def _weigh_log_probabilities(x: Vec, target: Vec, scale: float, normaliser: Any)
 
 @compiled
 def _find_normalisers(block: Block, peaks: Pointer, log_sums: Pointer, if_empty: float) -> bool:
-    """Write each row's peak m and log Σ exp((x − m)·scale), or `if_empty` if all are −inf."""
+    """Write each row's peak m and log Σ exp((x − m)·scale), or `if_empty` if all are −inf.
+
+    The block's `out` is only prefetched.
+    """
     if not find_peaks(block, peaks):
         return False
-    parts, winners = (per_row(peaks), per_row(peaks), per_row(peaks)), per_row(peaks)
-    _split_peaks(block, peaks, parts)
-    _sum_losers_and_count_winners(block, parts, log_sums, winners)
+    winners = per_row(peaks)
+    _sum_losers_and_count_winners(block, (peaks,), log_sums, winners)
     for row in range(0, block[3], simd.lanes(peaks)):
         losers = load(log_sums, row) * (1 / simd.by_precision(peaks, *LIFT))
         others = losers + (load(winners, row) - 1.0)
@@ -114,9 +115,9 @@ def log_softmax(block: Block) -> bool:
 
 @inlined
 def logsumexp(block: Block) -> bool:
-    x, _, out, rows, _, _, scale = block
+    x, _, out, rows, length, stride, scale = block
     peaks, log_sums = per_row(x), per_row(x)
-    if not _find_normalisers(block, peaks, log_sums, -math.inf):
+    if not _find_normalisers((x, x, x, rows, length, stride, scale), peaks, log_sums, -math.inf):
         return False
     for row in range(rows):
         out[row] = peaks[row] * scale + log_sums[row]
@@ -128,7 +129,7 @@ def cross_entropy(block: Block) -> bool:
     """`other` points to one int64 class for each row."""
     x, other, out, rows, length, stride, scale = block
     peaks, log_sums, targets = per_row(x), per_row(x), as_indices(other)
-    if not _find_normalisers((x, x, out, rows, length, stride, scale), peaks, log_sums, 0.0):
+    if not _find_normalisers((x, x, x, rows, length, stride, scale), peaks, log_sums, 0.0):
         return False
     row_step, class_step = (1, stride) if stride else (length, 1)
     for row in range(rows):
@@ -143,9 +144,9 @@ def cross_entropy(block: Block) -> bool:
 @inlined
 def soft_cross_entropy(block: Block) -> bool:
     """`other` holds the target probabilities."""
-    x, _, out, rows, _, _, _ = block
+    x, other, out, rows, length, stride, scale = block
     peaks, log_sums, sums, wrong = per_row(x), per_row(x), per_row(x), per_row(x)
-    if not _find_normalisers(block, peaks, log_sums, 0.0):
+    if not _find_normalisers((x, x, other, rows, length, stride, scale), peaks, log_sums, 0.0):
         return False
     _weigh_log_probabilities(block, (peaks, log_sums), sums, wrong)
     for row in range(rows):

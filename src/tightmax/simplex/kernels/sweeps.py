@@ -21,6 +21,7 @@ from typing import Any, NamedTuple
 
 from tightmax.simplex.kernels import simd
 from tightmax.simplex.kernels.compiling import compiled, inlined
+from tightmax.simplex.kernels.native import advanced
 from tightmax.simplex.kernels.simd import Pointer, Vec
 
 Block = Any
@@ -29,6 +30,8 @@ Block = Any
 # so the error of a sum does not grow with the row's length.
 _RUN_ALONG = 16
 _RUN_ACROSS = 8
+
+_FOLD = 128  # the shortest rows worth folding
 
 
 class Reduction(NamedTuple):
@@ -65,7 +68,7 @@ SUM = Reduction(-0.0, _add, _add_with_carry, simd.sum_of_lanes)
 MAXIMUM = Reduction(-math.inf, _keep_larger, _fold_larger, simd.largest_lane)  # skips NaN
 
 
-def _along_rows(step: Any, reduction: Reduction, terms: int, stores: bool) -> Any:
+def _along_rows(step: Any, reduction: Reduction, terms: int, stores: bool, prefetches: bool) -> Any:
     identity, combine, fold, finish = reduction
 
     def along(block: Block, parameters: Any, firsts: Pointer, seconds: Pointer) -> None:
@@ -84,6 +87,9 @@ def _along_rows(step: Any, reduction: Reduction, terms: int, stores: bool) -> An
             while True:
                 run_stop = min(at + _RUN_ALONG * lanes, stop)
                 while at < run_stop:
+                    if prefetches:
+                        simd.prefetch(x, at + rows * length)
+                        simd.prefetch(out, at)
                     value, c, d = step(simd.load(x, at), simd.load(other, at), scale, own)
                     a, b = combine(a, c), combine(b, d)
                     if stores:
@@ -104,7 +110,9 @@ def _along_rows(step: Any, reduction: Reduction, terms: int, stores: bool) -> An
     return compiled(along)
 
 
-def _across_rows(step: Any, reduction: Reduction, terms: int, stores: bool) -> Any:
+def _across_rows(
+    step: Any, reduction: Reduction, terms: int, stores: bool, prefetches: bool
+) -> Any:
     identity, combine, fold, _ = reduction
 
     @inlined
@@ -119,7 +127,7 @@ def _across_rows(step: Any, reduction: Reduction, terms: int, stores: bool) -> A
         x, other, out, rows, length, stride, scale = block
         lanes, empty = simd.lanes(x), simd.filled(x, identity)
         first_carries, second_carries = simd.per_row(x), simd.per_row(x)
-        start = 0
+        start, ahead = 0, rows if rows < stride else length * stride
         while start < length:
             stop = min(start + _RUN_ACROSS, length)
             row = 0
@@ -128,6 +136,9 @@ def _across_rows(step: Any, reduction: Reduction, terms: int, stores: bool) -> A
                 a = b = empty
                 at, end, left = start * stride + row, stop * stride, rows - row
                 while left >= lanes and at < end:
+                    if prefetches:
+                        simd.prefetch(x, at + ahead)
+                        simd.prefetch(out, at)
                     value, c, d = step(simd.load(x, at), simd.load(other, at), scale, own)
                     a, b = combine(a, c), combine(b, d)
                     if stores:
@@ -150,20 +161,65 @@ def _across_rows(step: Any, reduction: Reduction, terms: int, stores: bool) -> A
     return compiled(across)
 
 
-def sweep(terms: int = 0, stores: bool = False, reduction: Reduction = SUM) -> Any:
-    """Turn a step into sweep(block, parameters, firsts, seconds). Unused arrays are not touched."""
+@compiled
+def _repeat_rows(values: Pointer, rows: int) -> None:
+    for index in range(rows, rows * simd.lanes(values)):
+        values[index] = values[index - rows]
+
+
+def _folded_rows(across: Any, reduction: Reduction, terms: int) -> Any:
+    """A few long interleaved rows would leave lanes idle. Treat each as several shorter ones."""
+    combine = reduction.combine
+
+    @compiled
+    def unfold(parts: Pointer, totals: Pointer, rows: int) -> None:
+        for row in range(0, rows, simd.lanes(parts)):
+            total = simd.load(totals, row)
+            for part in range(simd.lanes(parts)):
+                total = combine(total, simd.load(parts, part * rows + row))
+            simd.store(totals, row, total)
+
+    def folded(block: Block, parameters: Any, firsts: Pointer, seconds: Pointer) -> None:
+        x, other, out, rows, length, _, scale = block
+        for values in parameters:
+            _repeat_rows(values, rows)
+        width, folds = rows * simd.lanes(x), (length - 1) // simd.lanes(x)
+        first_parts, second_parts, done = simd.per_row(x), simd.per_row(x), folds * width
+        across((x, other, out, width, folds, width, scale), parameters, first_parts, second_parts)
+        x, other, out = advanced(x, done), advanced(other, done), advanced(out, done)
+        rest = x, other, out, rows, length - folds * simd.lanes(x), rows, scale
+        across(rest, parameters, firsts, seconds)
+        if terms > 0:
+            unfold(first_parts, firsts, rows)
+        if terms > 1:
+            unfold(second_parts, seconds, rows)
+
+    return compiled(folded)
+
+
+def sweep(
+    terms: int = 0, stores: bool = False, reduction: Reduction = SUM, prefetches: bool = False
+) -> Any:
+    """Turn a step into sweep(block, parameters, firsts, seconds). Unused arrays are not touched.
+
+    A step with much arithmetic should prefetch: the next block then arrives while it works.
+    """
 
     def decorate(function: Any) -> Any:
         step = inlined(function)
-        along = _along_rows(step, reduction, terms, stores)
-        across = _across_rows(step, reduction, terms, stores)
+        along = _along_rows(step, reduction, terms, stores, prefetches)
+        across = _across_rows(step, reduction, terms, stores, prefetches)
+        folded = _folded_rows(across, reduction, terms)
 
         @inlined
         def either(block: Block, parameters: Any, firsts: Pointer, seconds: Pointer) -> None:
-            if block[5]:
-                across(block, parameters, firsts, seconds)
-            else:
+            x, _, _, rows, length, stride, _ = block
+            if not stride:
                 along(block, parameters, firsts, seconds)
+            elif rows == stride and rows * simd.lanes(x) <= simd.BLOCK_ROWS and length >= _FOLD:
+                folded(block, parameters, firsts, seconds)
+            else:
+                across(block, parameters, firsts, seconds)
 
         return either
 

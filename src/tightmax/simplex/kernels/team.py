@@ -4,6 +4,7 @@ Numba's own thread pools are not used. Of those that need no extra package, one 
 when two threads call it, and the other aborts a forked child.
 """
 
+import ctypes
 import os
 import sys
 import threading
@@ -37,6 +38,18 @@ def _most_threads() -> int:
 _MOST_THREADS = _most_threads()
 
 
+_current_core = (
+    getattr(ctypes.PyDLL(None), "sched_getcpu", None) if sys.platform == "linux" else None
+)
+
+
+def _keep_off_this_core(worker: threading.Thread) -> None:
+    """In a virtual machine, Linux often wakes a thread on its waker's core and leaves it there."""
+    if sys.platform == "linux" and _current_core and worker.native_id:
+        with suppress(OSError):  # there is no other core
+            os.sched_setaffinity(worker.native_id, os.sched_getaffinity(0) - {_current_core()})
+
+
 class _Team:
     """A board and its workers, which serve one caller at a time and sleep when there is none."""
 
@@ -44,26 +57,31 @@ class _Team:
         self.busy = threading.Lock()
         self.board = np.zeros(driver.board_words(_MOST_THREADS), np.int64)
         self.address = self.board.ctypes.data
-        self.alarms: list[SimpleQueue[None]] = []
+        self.workers: list[tuple[threading.Thread, SimpleQueue[None]]] = []
         self.asleep: set[int] = set()
 
     def wake(self, threads: int) -> None:
-        with suppress(RuntimeError):  # no thread can start: the caller takes the others' shares
-            while len(self.alarms) < threads - 1:
-                alarm: SimpleQueue[None] = SimpleQueue()
-                arguments = len(self.alarms) + 1, alarm
-                threading.Thread(None, self._live, "tightmax", arguments, daemon=True).start()
-                self.alarms.append(alarm)
-        for thread in range(1, threads):
-            if thread in self.asleep:
-                self.asleep.remove(thread)
-                self.alarms[thread - 1].put(None)
+        while len(self.workers) < threads - 1:
+            number, alarm = len(self.workers) + 1, SimpleQueue[None]()
+            worker = threading.Thread(None, self._live, "tightmax", (number, alarm), daemon=True)
+            try:
+                worker.start()
+            except RuntimeError:  # no thread can start, so the caller takes the others' shares
+                break
+            self.workers.append((worker, alarm))
+            self.asleep.add(number)
+        for number in range(1, threads) if self.asleep else ():
+            if number in self.asleep:
+                self.asleep.remove(number)
+                worker, alarm = self.workers[number - 1]
+                _keep_off_this_core(worker)
+                alarm.put(None)
 
-    def _live(self, thread: int, alarm: SimpleQueue[None]) -> None:
+    def _live(self, number: int, alarm: SimpleQueue[None]) -> None:
         while True:
-            _serve(self.address, thread)
-            self.asleep.add(thread)
             alarm.get()
+            _serve(self.address, number)
+            self.asleep.add(number)
 
 
 _team = _Team()
