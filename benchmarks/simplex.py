@@ -103,8 +103,6 @@ def dense(options):
 
 def small(options):
     """Microseconds for calls so small that Python's overhead is most of the time."""
-    for name in options.maps:  # load the kernels, as a loop of small calls soon would
-        contenders(name, scores((256, 256), np.float32))[0]()
     compare([(1, 10), (64, 10), (1, 1_000), (64, 128)], options)
 
 
@@ -231,7 +229,7 @@ def start(options):
     with tempfile.TemporaryDirectory() as cache:
         for name, program in programs:
             begin = time.perf_counter()
-            environment = {**os.environ, "NUMBA_CACHE_DIR": cache}
+            environment = {**os.environ, "NUMBA_CACHE_DIR": cache, "TIGHTMAX_KERNELS": ""}
             subprocess.run([sys.executable, "-c", program], check=True, env=environment)
             print(f"{name:28} {time.perf_counter() - begin:5.2f}")
 
@@ -242,12 +240,13 @@ def main():
     parser.add_argument("parts", nargs="*", help=f"any of {', '.join(parts)}; by default all")
     parser.add_argument("--threads", type=int, default=torch.get_num_threads())
     parser.add_argument("--budget", type=float, default=0.02, help="seconds for each timing")
-    parser.add_argument("--elements", type=int, nargs="+", default=[1 << 17, 1 << 21])
+    parser.add_argument("--elements", type=int, nargs="+", default=[1 << 18, 1 << 22])
     parser.add_argument("--lengths", type=int, nargs="+", default=LENGTHS)
     parser.add_argument("--maps", nargs="+", default=["softmax", "log_softmax", "cross_entropy"])
     options = parser.parse_args()
     if unknown := set(options.parts) - set(parts):
         parser.error(f"no such part: {', '.join(sorted(unknown))}")
+    os.environ["TIGHTMAX_KERNELS"] = "always"  # load each in its warm-up call; see `start`
     torch.set_num_threads(options.threads)  # tightmax follows torch's setting
     print(f"{options.threads} threads, torch {torch.__version__}, SciPy {scipy.__version__}")
     for name in options.parts or parts:

@@ -41,7 +41,7 @@ def _wants_kernel(name: str, size: int) -> bool:
     if _calls[name] >= _MANY:
         return True
     policy = os.environ.get("TIGHTMAX_KERNELS")
-    if policy == "never":
+    if policy == "never" or os.environ.get("NUMBA_DISABLE_JIT", "0") != "0":
         return False
     _calls["large"] += size >= _LARGE
     at_once = policy == "always" or size >= _HUGE or (size >= _LARGE and _calls["large"] > 1)

@@ -45,6 +45,8 @@ class Scores:
 
     def narrowed(self, result: Array) -> Array:
         """A result in the input's float type."""
+        if result.ndim == 0 and self.xp is np:
+            result = result[()]  # a scalar, as from NumPy's own reductions
         if result.dtype == self.dtype:
             return result
         with self.quietly():

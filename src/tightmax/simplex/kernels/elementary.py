@@ -61,8 +61,8 @@ def coarse(x: Vec) -> Vec:
 def _exp_from_parts(r: Vec, rounded: Vec) -> Vec:
     """LIFT·2ⁿ·exp r, where `rounded` is _LIFTED + n."""
     square = r * r
-    even = polynomial(square, by_precision(x, _EVEN_32, _EVEN_64))
-    odd = polynomial(square, by_precision(x, _ODD_32, _ODD_64))
+    even = polynomial(square, by_precision(r, _EVEN_32, _EVEN_64))
+    odd = polynomial(square, by_precision(r, _ODD_32, _ODD_64))
     power = low_bits_to_exponent(rounded)
     return fma(fma(square, fma(r, odd, even), r), power, power)
 
