@@ -19,6 +19,7 @@ from tightmax.readers.builder.values import (
     Variable,
     as_value,
     axis_of,
+    check_total,
     checked,
     common_shape,
     finite,
@@ -150,7 +151,8 @@ def scatter(x: Value, axis: int, index: Tensor, size: int) -> Value:
         hidden = op.evaluate((~x.keep).long()[None])[0]
         return masked(scatter(x.values, axis, index, size), hidden == 0)
     if isinstance(x, Variable):
-        return x if torch.equal(index, torch.arange(size)) else apply(op, shape, x)
+        is_whole = len(index) == size and torch.equal(index, torch.arange(size))
+        return x if is_whole else apply(op, shape, x)
     if isinstance(x, Tensor):
         return x.new_zeros(shape).index_copy(axis, index, x)
     return settle(*(op.evaluate(part[None])[0] for part in parts(x)))
@@ -169,6 +171,7 @@ def concatenate(pieces: Sequence[Value], axis: int) -> Value:
     fixed = [parts(x) for x in pieces if is_fixed(x)]
     if len(fixed) == len(pieces):
         return settle(*(torch.cat(column, axis) for column in zip(*fixed, strict=True)))
+    check_total(len(pieces) * math.prod(resized(shapes[0], axis, sum(sizes))))
     places = torch.arange(sum(sizes)).split(sizes)
     placed = [scatter(x, axis, at, sum(sizes)) for x, at in zip(pieces, places, strict=True)]
     return functools.reduce(add, sorted(placed, key=is_fixed))

@@ -11,7 +11,15 @@ from tightmax.readers.builder.arithmetic import add, multiply
 from tightmax.readers.builder.movement import take
 from tightmax.readers.builder.pruning import prune
 from tightmax.readers.builder.simplify import simplify
-from tightmax.readers.builder.values import Value, Variable, label, shape_of, unmasked, upstream
+from tightmax.readers.builder.values import (
+    Value,
+    Variable,
+    check_total,
+    label,
+    shape_of,
+    unmasked,
+    upstream,
+)
 
 
 def finish(source: Variable, output: Value) -> tuple[Graph, Graph]:
@@ -26,6 +34,7 @@ def finish(source: Variable, output: Value) -> tuple[Graph, Graph]:
         output = add(multiply(take(source, torch.zeros(shape, dtype=torch.long)), 0), output)
     assert isinstance(output, Variable)
     label(output, "output")
+    check_total(sum(math.prod(variable.shape) for variable in upstream(output)))
     simplified = simplify(output)
     if (pruned := prune(simplified)) is not simplified:
         simplified = simplify(pruned)

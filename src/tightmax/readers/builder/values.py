@@ -13,7 +13,8 @@ from tightmax.core.graph import Shape
 from tightmax.errors import InputError, UnsupportedError
 from tightmax.ops import Op
 
-MAX_ELEMENTS = 2**26
+MAX_ELEMENTS = 2**24  # of one computed tensor; stored weights may be larger
+MAX_TOTAL_ELEMENTS = 2**28  # of all the tensors that a model computes
 
 
 @dataclass(eq=False, repr=False)
@@ -90,6 +91,13 @@ def checked(shape: Shape) -> Shape:
             f"a tensor of shape {list(shape)} is past the limit of {MAX_ELEMENTS:,} elements"
         )
     return tuple(shape)
+
+
+def check_total(elements: int) -> None:
+    if elements > MAX_TOTAL_ELEMENTS:
+        raise InputError(
+            f"its tensors are past the limit of {MAX_TOTAL_ELEMENTS:,} elements in all"
+        )
 
 
 def common_shape(*shapes: Shape) -> Shape:

@@ -9,12 +9,12 @@ from functools import cache
 from typing import Any
 
 from tightmax.errors import InputError, UnsupportedError
-from tightmax.readers.builder.values import exact, label, shape_of
+from tightmax.readers.builder.values import check_total, exact, label, shape_of
 from tightmax.readers.loaded import located, unsupported_operators
 from tightmax.readers.onnx import elementwise, layers, shapes  # noqa: F401 (they fill RULES)
 from tightmax.readers.onnx.proto import Message, attribute_of, subgraphs, tensor_of
 from tightmax.readers.onnx.registry import RULES
-from tightmax.readers.onnx.support import MAX_DEPTH, MAX_NODES, MAX_TOTAL_ELEMENTS, OPSETS
+from tightmax.readers.onnx.support import MAX_DEPTH, MAX_NODES, OPSETS
 
 Scope = MutableMapping[str, Any]
 _STANDARD = ("", "ai.onnx")
@@ -114,8 +114,7 @@ class Interpreter:
     def _count(self, results: Sequence[Any]) -> None:
         tensors = [x for item in results for x in (item if isinstance(item, list) else [item])]
         self.elements += sum(math.prod(shape_of(x)) for x in tensors)
-        if self.elements > MAX_TOTAL_ELEMENTS:
-            raise InputError(f"the tensors are over the limit of {MAX_TOTAL_ELEMENTS:,} elements")
+        check_total(self.elements)
 
     def _evaluate(self, node: Message, scope: Scope, bound: Mapping[str, Any], depth: int) -> Any:
         inputs = [look_up(scope, name) if name else None for name in node.input]

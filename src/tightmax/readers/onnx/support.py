@@ -6,7 +6,6 @@ ELEMENT_TYPES = ("float16", "float32", "float64")
 MAX_BYTES = 2**30  # of a model after decompression, with its external data
 MAX_NODES = 50_000  # with each call of a function counted in full
 MAX_DEPTH = 32  # of branches and function calls inside one another
-MAX_TOTAL_ELEMENTS = 2**28  # of all the tensors that the nodes make
 
 
 def operator_names() -> list[str]:
