@@ -17,7 +17,7 @@ import tightmax as tm
 
 GOAL, EVERY, BATCH = 0.9, 5, 32  # held-out accuracy to reach; steps between looks; batch size
 SPREADS = 1, 30  # the standard deviation of the scores at the start
-RATES = {"SGD": (0.1, 0.3, 1, 3, 10, 30, 100), "Adam": (0.003, 0.01, 0.03, 0.1, 0.3, 1, 3)}
+RATES = {"SGD": [4.0**k for k in range(-2, 8)], "Adam": [4.0**k for k in range(-4, 3)]}
 
 
 def unchanged(scores):

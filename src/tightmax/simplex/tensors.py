@@ -75,8 +75,6 @@ def by_kernel(run: Runner, name: str, scores: Scores, target: Tensor | None) -> 
             return result
         return _Kernel.apply(scores.widened(), [result], run, name, scores, target)
     except RuntimeError:  # torch.func refuses even ordinary tensors while a transform is active
-        if has_values(x.detach() + 0):
-            raise
         return None
 
 
@@ -103,7 +101,7 @@ class _Kernel(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> Any:
         result, *inputs = ctx.saved_tensors
-        rule = _reduction_gradient if inputs else _map_gradient
+        rule: Callable[..., Tensor] = _reduction_gradient if inputs else _map_gradient
         return rule(*ctx.call, gradient, result, *inputs), None, None, None, None, None
 
 
@@ -135,8 +133,10 @@ def _reduction_gradient(
     """p for log-sum-exp, and p − onehot for cross-entropy."""
     factor = torch.where(result.isinf(), 0.0, gradient / temperature).unsqueeze(axis)
     in_place = not torch.is_grad_enabled() and suit_kernels(gradient)
-    p = by_kernel(run, "softmax", Scores(x, axis, temperature, mask, xp, x.dtype), None)
-    assert p is not None  # the forward kernel accepted the same scores
+    scores = Scores(x, axis, temperature, mask, xp, x.dtype)
+    p = by_kernel(run, "softmax", scores, None)
+    if p is None:
+        p = definitions.softmax(scores.masked(), axis, temperature, xp)
     if target is not None:  # p − 1 at the target is expm1(−loss), which does not cancel
         scatter = p.scatter_ if in_place else p.scatter
         p = scatter(axis, target.unsqueeze(axis), torch.expm1(-result).unsqueeze(axis))

@@ -6,8 +6,12 @@ from pathlib import Path
 from typing import Any
 
 import numba
+import numba.extending
 
-OPTIONS = {"error_model": "numpy"}  # a division by zero gives infinity or NaN, and never raises
+# Untyped, because an intrinsic is called with other arguments than it is defined with.
+intrinsic: Any = numba.extending.intrinsic
+
+OPTIONS: dict[str, Any] = {"error_model": "numpy"}  # a division by zero never raises
 _INTERNAL = {"no_cpython_wrapper": True, "no_cfunc_wrapper": True, **OPTIONS}
 
 

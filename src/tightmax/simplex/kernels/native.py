@@ -4,7 +4,8 @@ from typing import Any
 
 from llvmlite import ir
 from numba import types
-from numba.extending import intrinsic
+
+from tightmax.simplex.kernels.compiling import intrinsic
 
 _WORD = ir.IntType(64)
 _WORDS = types.CPointer(types.int64)

@@ -13,7 +13,9 @@ from typing import Any
 
 from llvmlite import ir
 from numba import types
-from numba.extending import intrinsic, lower_builtin, models, register_model, type_callable
+from numba.extending import lower_builtin, models, register_model, type_callable
+
+from tightmax.simplex.kernels.compiling import intrinsic
 
 VECTOR_BYTES = 64  # one cache line; where registers are narrower, LLVM interleaves several
 BLOCK_ROWS = 256  # the most rows that a kernel sees at once
