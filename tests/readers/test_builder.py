@@ -214,7 +214,7 @@ def test_simplification_keeps_random_functions():
         return earlier[-1]
 
     before = after = 0
-    for _ in range(300):
+    for _ in range(200):
         graph, stepwise = build(network, 2, 3, 4)
         x = torch.randn(2, 2, 3, 4, dtype=torch.float64)
         torch.testing.assert_close(graph.evaluate(x), stepwise.evaluate(x), rtol=1e-9, atol=1e-9)

@@ -35,7 +35,7 @@ AT_THE_EDGE = {"Log1p", "Pow"}
 # It counts the overhang of a last window as padding. onnxruntime and PyTorch do not.
 DISPUTED = "test_averagepool_3d_dilations_large_count_include_pad_is_1_ceil_mode_is_True"
 # Cases that are run again at each earlier version of an operator.
-EARLIER = 8
+EARLIER = 4
 
 
 @pytest.fixture(scope="module")

@@ -349,6 +349,9 @@ RULES: dict[str, Callable[..., Any]] = {
     "addmm": _plus_product,
     "baddbmm": _plus_product,
     "batch_norm": _batch_norm,
+    "_native_batch_norm_legit_no_training": lambda x, *rest: [
+        _batch_norm(x, *rest[:4], False, *rest[4:])
+    ],
     "einsum": lambda equation, operands, path=None: einsum(equation, operands),
     "embedding": lambda table, ids, *_: movement.gather(table, 0, exact(ids, "the index")),
     "group_norm": _group_norm,
