@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import dataclass
+from functools import cached_property
 
 import numpy as np
 import torch
@@ -74,11 +75,15 @@ class InputSet:
     def centre(self) -> Tensor:
         return self.box.midpoint if self.balls is None else self.balls.centre
 
+    @cached_property
+    def _spans(self) -> tuple[Tensor, Tensor, Tensor]:
+        centre, rounding = self.box.midpoint, gamma(self.box.lower.numel()) * self.box.magnitude
+        return centre, inflate(self.box.reach(centre) + rounding), rounding
+
     def minimum(self, slope: Tensor) -> Tensor:
         """A lower bound on `slope·x` for each item of a batch, rounding included."""
-        box = self.box
-        centre, rounding = box.midpoint, gamma(box.lower.numel()) * box.magnitude
-        found = contract(slope, centre) - contract(slope.abs(), inflate(box.reach(centre) + rounding))
+        centre, radius, rounding = self._spans
+        found = contract(slope, centre) - contract(slope.abs(), radius)
         if self.balls is not None:
             balls = self.balls
             reach = total(balls.lengths(slope, DUAL_NORM[balls.norm]) + TINY) * balls.radius

@@ -64,13 +64,14 @@ class Record:
 
 def lower_plane(
     enclosure: Enclosure,
-    value: int,
-    weights: Tensor,
+    objective: ByValue,
     positions: ByValue | None = None,
     record: Record | None = None,
 ) -> tuple[Tensor, Tensor]:
-    """`(slope, offset)` with `weights·value ≥ slope·input + offset`, for each item of a batch."""
-    pending, offsets = {value: weights}, [weights.new_zeros(len(weights))]
+    """`(slope, offset)` with `Σ objective[v]·value v ≥ slope·input + offset`, for each item."""
+    pending, value = dict(objective), max(objective)
+    weights = objective[value]
+    offsets = [weights.new_zeros(len(weights))]
     rigorous = weights.dtype == torch.float64
     for current in range(value, 0, -1):
         if current not in pending:
@@ -103,12 +104,6 @@ def minimum(region: InputSet, slope: Tensor, offset: Tensor) -> Tensor:
 
 
 def lower_bounds(
-    enclosure: Enclosure, value: int, weights: Tensor, positions: ByValue | None = None
+    enclosure: Enclosure, objective: ByValue, positions: ByValue | None = None
 ) -> Tensor:
-    return minimum(enclosure.region, *lower_plane(enclosure, value, weights, positions))
-
-
-def unit_rows(entries: Tensor, like: Tensor) -> Tensor:
-    """A batch of weights, each of which picks one flat entry of a value shaped like `like`."""
-    rows = like.new_zeros(len(entries), like.numel())
-    return rows.scatter_(1, entries[:, None], 1.0).reshape(len(entries), *like.shape)
+    return minimum(enclosure.region, *lower_plane(enclosure, objective, positions))

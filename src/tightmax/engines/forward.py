@@ -11,7 +11,7 @@ from tightmax.core.input_set import DUAL_NORM, InputSet
 from tightmax.core.interval import Interval
 from tightmax.core.options import Deadline, Options
 from tightmax.core.rounding import TINY, inflate
-from tightmax.engines.backward import Enclosure, Transposed, lower_bounds, unit_rows
+from tightmax.engines.backward import Enclosure, Transposed, lower_bounds
 from tightmax.engines.generators import new_block
 from tightmax.engines.intervals import check_domain
 from tightmax.engines.lanes import Lanes
@@ -19,7 +19,7 @@ from tightmax.engines.tuning import tuned_positions
 from tightmax.engines.zonotope import Zonotope, from_range, mapped
 from tightmax.ops import LinearOp, NonlinearOp
 from tightmax.ops.elementwise import Elementwise
-from tightmax.ops.nonlinear import Relaxation
+from tightmax.ops.nonlinear import Relaxation, unit_rows
 from tightmax.ops.tangents import has_room_for_matrices
 
 # Bytes of the memory budget per stored number: its own 8, and scratch copies.
@@ -184,8 +184,8 @@ def _tightened(
         deadline.check()
         rows = unit_rows(chosen, box.lower)
         rows = torch.cat([rows, -rows])
-        positions = tuned_positions(so_far, source, rows, effort.steps, deadline) if effort.steps else None
-        below, above = lower_bounds(so_far, source, rows, positions).chunk(2)
+        positions = tuned_positions(so_far, {source: rows}, effort.steps, deadline) if effort.steps else None
+        below, above = lower_bounds(so_far, {source: rows}, positions).chunk(2)
         lower = lower.scatter(0, chosen, torch.fmax(lower[chosen], below))
         upper = upper.scatter(0, chosen, torch.fmin(upper[chosen], -above))
     return Interval(lower.reshape(box.lower.shape), upper.reshape(box.lower.shape))

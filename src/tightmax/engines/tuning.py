@@ -33,26 +33,25 @@ class Ascent:
         return (self.power + 1e-30).rsqrt_().mul_(self.mean).mul_(rate)
 
 
-def starting_positions(enclosure: Enclosure, value: int, weights: Tensor) -> dict[int, Tensor]:
+def starting_positions(enclosure: Enclosure, objective: ByValue) -> dict[int, Tensor]:
     record = Record()
-    lower_plane(enclosure, value, weights, None, record)
+    lower_plane(enclosure, objective, None, record)
     starts = {v: enclosure.relaxations[v - 1].start(w) for v, w in record.weights.items()}
     return {v: start for v, start in starts.items() if start is not None}
 
 
 def tuned_positions(
     enclosure: Enclosure,
-    value: int,
-    weights: Tensor,
+    objective: ByValue,
     steps: int,
     deadline: Deadline,
     goal: Tensor | float = math.inf,
     start: ByValue | None = None,
 ) -> dict[int, Tensor]:
     """For each item of the batch, the best float64 positions found. Stops once all pass `goal`."""
-    rough, weights = cast(enclosure, torch.float32), weights.detach().float()
+    rough, objective = cast((enclosure, dict(objective)), torch.float32)
     with torch.no_grad():
-        start = start or starting_positions(rough, value, weights)
+        start = start or starting_positions(rough, objective)
     if not start:
         return {}
     flat = torch.cat([p.reshape(len(p), -1) for p in start.values()], 1).float().nan_to_num(0.5)
@@ -61,11 +60,11 @@ def tuned_positions(
         parts = joined.split([position[0].numel() for position in start.values()], 1)
         return {v: part.reshape(start[v].shape) for v, part in zip(start, parts, strict=True)}
 
-    best, chosen = weights.new_full((len(weights),), -math.inf), flat.clone()
+    best, chosen = flat.new_full((len(flat),), -math.inf), flat.clone()
     ascent = Ascent(0.4, 0.1 ** (1 / max(steps, 1)))
     for step in range(steps + 1):
         with torch.enable_grad():
-            found = lower_bounds(rough, value, weights, unflattened(flat.requires_grad_()))
+            found = lower_bounds(rough, objective, unflattened(flat.requires_grad_()))
             score = found.sum()
         with torch.no_grad():
             chosen = torch.where((found > best)[:, None], flat, chosen)

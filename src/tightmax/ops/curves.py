@@ -58,6 +58,16 @@ class Curve(Elementwise):
     def is_defined_on(self, *inputs: Interval) -> bool:
         return bool(self._domain(inputs[0]).all())
 
+    def slopes(self, box: Interval) -> Interval:
+        values = self.derivative(torch.stack(self._knots(box)))
+        noise = _NOISE * (values.abs() + self.coarse) + TINY
+        return Interval((values - noise).amin(0), (values + noise).amax(0))
+
+    def _knots(self, box: Interval) -> list[Tensor]:
+        """The ends of the range's convex and concave pieces."""
+        bends = [torch.full_like(box.lower, x).clamp(box.lower, box.upper) for x in self.inflections]
+        return [box.lower, *bends, box.upper]
+
     def lines(self, box: Interval, terms: int) -> FanLines:
         lower, upper = box.lower, box.upper
         wide = upper - lower > 2.0**-26 * box.magnitude + TINY
@@ -86,8 +96,7 @@ class Curve(Elementwise):
         def tilt(x: Tensor) -> Tensor:
             return sign * (self.derivative(x) - slope)
 
-        bends = [torch.full_like(box.lower, x).clamp(box.lower, box.upper) for x in self.inflections]
-        knots = [box.lower, *bends, box.upper]
+        knots = self._knots(box)
         heights = [height(knot) for knot in knots]
         widest = float((box.upper - box.lower).detach().nan_to_num(0, 0).max())
         for index, (start, end) in enumerate(pairwise(knots)):

@@ -105,6 +105,13 @@ class Elementwise(NonlinearOp):
     def lines(self, box: Interval, terms: int) -> Lines:
         """Lines that stay sound when a sum of `terms` of their intercepts is rounded."""
 
+    @abstractmethod
+    def slopes(self, box: Interval) -> Interval:
+        """Range of the derivative."""
+
+    def split_point(self, box: Interval) -> Tensor:
+        return box.midpoint
+
     def influence(self, position: int, marks: Tensor) -> Tensor:
         return marks
 

@@ -68,6 +68,24 @@ class Planes:
     offset: Tensor
 
 
+@dataclass(frozen=True)
+class Terms:
+    """Slack that one objective's planes gave up, as functions of one variable each.
+
+    With `z = Σ forms[k]·inputs[k] + shift`, the slack is at least the sum over groups of
+    `Σ (weight·op(z) + slope·z + gain)`, and no group's sum is negative. Tensors run over the terms;
+    a group is `group_size` neighbours.
+    """
+
+    op: Op
+    forms: tuple[Tensor, ...]
+    shift: Tensor
+    weight: Tensor
+    slope: Tensor
+    gain: Tensor
+    group_size: int
+
+
 class Relaxation(ABC):
     """A frozen dataclass of tensors, valid while the inputs stay in the ranges that built it."""
 
@@ -78,6 +96,14 @@ class Relaxation(ABC):
     def start(self, weights: Tensor) -> Tensor | None:
         """The position that `lower` takes by default, batch first. None if nothing can be tuned."""
         return None
+
+    def openings(self, weights: Tensor, position: Tensor | None) -> tuple[Tensor, int] | None:
+        """For a batch of one: the most slack that each group of `terms` holds, and their size."""
+        return None
+
+    def terms(self, weights: Tensor, position: Tensor | None, chosen: Tensor) -> Terms:
+        """The groups at these flat indices of `openings`, for a search to split."""
+        raise NotImplementedError
 
 
 @dataclass(frozen=True, eq=False)
@@ -159,6 +185,12 @@ class NonlinearOp(Op):
     def is_defined_on(self, *inputs: Interval) -> bool:
         """Whether the operator has a real value everywhere in these boxes."""
         return True
+
+
+def unit_rows(entries: Tensor, like: Tensor) -> Tensor:
+    """A batch of weights, each of which picks one flat entry of a value shaped like `like`."""
+    rows = like.new_zeros(len(entries), like.numel())
+    return rows.scatter_(1, entries[:, None], 1.0).reshape(len(entries), *like.shape)
 
 
 def reach(ranges: Ranges) -> Tensor:

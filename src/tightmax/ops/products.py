@@ -1,6 +1,6 @@
 """Products of two perturbed tensors."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
@@ -12,6 +12,7 @@ from tightmax.core.interval import Interval
 from tightmax.core.options import Options
 from tightmax.core.rounding import TINY, gamma, inflate, round_down, round_up
 from tightmax.ops.affine import Scale
+from tightmax.ops.curves import Square
 from tightmax.ops.nonlinear import (
     Linearisation,
     NonlinearOp,
@@ -20,7 +21,9 @@ from tightmax.ops.nonlinear import (
     Relaxation,
     Relaxed,
     Spread,
+    Terms,
     reach,
+    unit_rows,
 )
 from tightmax.ops.tangents import Contraction, has_room_for_matrices
 
@@ -28,6 +31,50 @@ from tightmax.ops.tangents import Contraction, has_room_for_matrices
 def _place(ranges: Ranges, middle: Tensor, radius: Tensor) -> Tensor:
     """Where the centre sits in the range, from 0 to 1."""
     return (0.5 + (ranges.centre - middle) / (2 * radius)).detach().nan_to_num(0.5).clamp(0, 1)
+
+
+@dataclass(frozen=True)
+class _Factor:
+    """`(form·input − middle)/radius` for a batch of forms: a number in [−1, 1]."""
+
+    form: Tensor
+    middle: Tensor
+    radius: Tensor
+    magnitude: Tensor  # of form·input
+
+    @property
+    def scaled(self) -> Tensor:
+        return self.form / self.radius.reshape(-1, *[1] * (self.form.dim() - 1))
+
+
+def _as_squares(a: _Factor, b: _Factor, sign: Tensor, tilt: Tensor, gain: Tensor, products: int = 1) -> Terms:
+    """`r·s·(sign·a·b − tilt·(a + sign·b)) + gain`, as `4ab = (a + b)² − (a − b)²`.
+
+    `r` and `s` are the radii. A group holds `products` neighbouring products.
+    """
+
+    def paired(first: Tensor, second: Tensor) -> Tensor:
+        return torch.stack([first, second], 1).flatten(0, 1)
+
+    b = _Factor(b.form, b.middle, sign * b.radius, b.magnitude)
+    size, zero = a.radius * b.radius.abs(), torch.zeros_like(tilt)
+    first, second = -a.middle / a.radius, -b.middle / b.radius
+    scale = 1 + a.magnitude / a.radius + b.magnitude / b.radius.abs()
+    error = gamma(4 * (a.form[0].numel() + b.form[0].numel()) + 32) * scale
+    return Terms(
+        Square(),
+        (paired(a.scaled, a.scaled), paired(b.scaled, -b.scaled)),
+        paired(first + second, first - second),
+        paired(size / 4, -size / 4),
+        paired(-tilt * size, zero),
+        paired(gain * (1 - gamma(4)) - 8 * size * error * (1 + error), zero),
+        2 * products,
+    )
+
+
+def _entries(chosen: Tensor, middle: Tensor, radius: Tensor) -> _Factor:
+    at, within = middle.flatten()[chosen], radius.flatten()[chosen]
+    return _Factor(unit_rows(chosen, middle), at, within, at.abs() + within)
 
 
 @dataclass(frozen=True, eq=False)
@@ -53,6 +100,51 @@ class McCormick(Relaxation):
             on_x, on_y = on_x + tilt * weights.abs() * s, on_y + tilt * weights * r
         offset = contract(weights, x * y) - contract(on_x, x) - contract(on_y, y)
         return Planes((on_x, on_y), offset - contract(weights.abs(), self.error))
+
+    def openings(self, weights: Tensor, position: Tensor | None) -> tuple[Tensor, int]:
+        return 2 * weights.abs() * self.radii[0] * self.radii[1], 2
+
+    def terms(self, weights: Tensor, position: Tensor | None, chosen: Tensor) -> Terms:
+        a, b = (_entries(chosen, *pair) for pair in zip(self.middles, self.radii, strict=True))
+        weight = weights.flatten()[chosen]
+        tilt = 2 * (self.start(weights) if position is None else position).flatten()[chosen] - 1
+        found = _as_squares(a, b, weight.sign(), tilt, a.radius * b.radius)
+        return _scaled(found, weight.abs().repeat_interleave(2))
+
+
+def _scaled(terms: Terms, factor: Tensor) -> Terms:
+    weight, slope, gain = (factor * part for part in (terms.weight, terms.slope, terms.gain))
+    return replace(terms, weight=weight, slope=slope, gain=gain)
+
+
+@dataclass(frozen=True, eq=False)
+class Dots(Relaxation):
+    """Planes for `X @ Y`: the tangent, and `|δX_i·δY_j| ≤ bound_ij`."""
+
+    tangent: Linearisation
+    bound: Tensor
+    centres: tuple[Tensor, Tensor]
+    reaches: tuple[Tensor, Tensor]
+
+    def lower(self, weights: Tensor, position: Tensor | None = None) -> Planes:
+        return self.tangent.lower(weights)
+
+    def openings(self, weights: Tensor, position: Tensor | None) -> tuple[Tensor, int]:
+        return 2 * weights.abs() * self.bound, 2 * self.centres[0].shape[-1]
+
+    def terms(self, weights: Tensor, position: Tensor | None, chosen: Tensor) -> Terms:
+        (rows, inner), columns = self.centres[0].shape[-2:], self.bound.shape[-1]
+        each = chosen.repeat_interleave(inner)
+        step = torch.arange(inner, device=chosen.device).repeat(len(chosen))
+        left = each // columns * inner + step
+        right = (each // (rows * columns) * inner + step) * columns + each % columns
+        # Any radius will do for scaling; one far below the rest would only magnify rounding.
+        radii = [reach + 2.0**-10 * reach.max() for reach in self.reaches]
+        a, b = _entries(left, self.centres[0], radii[0]), _entries(right, self.centres[1], radii[1])
+        weight = weights.flatten()[each]
+        gain = self.bound.flatten()[each] / inner
+        found = _as_squares(a, b, weight.sign(), torch.zeros_like(weight), gain, inner)
+        return _scaled(found, weight.abs().repeat_interleave(2))
 
 
 @dataclass(frozen=True, eq=False)
@@ -107,17 +199,31 @@ class Mixture(Relaxation):
 
     def lower(self, weights: Tensor, position: Tensor | None = None) -> Planes:
         tilt = 2 * (self.default if position is None else position) - 1
-        sizes = weights.abs()
-        along = torch.einsum("b...in,...lns->b...ils", weights, self.factors)
-        spans = torch.minimum(
-            torch.linalg.vector_norm(along, dim=-1),
-            torch.einsum("b...in,...ln->b...il", sizes, self.reach),
-        )
+        spans = self._spans(weights)
         at_centre = torch.einsum("b...in,...ln->b...il", weights, self.rows)
         mixture = torch.addcmul(self.middle, tilt, self.radius)
         loss = mixture * at_centre + spans * torch.addcmul(self.radius, tilt, self.middle)
         slopes = torch.addcmul(at_centre, tilt, spans), mixture.mT @ weights
-        return Planes(slopes, -total(loss) - contract(sizes, self.rounding))
+        return Planes(slopes, -total(loss) - contract(weights.abs(), self.rounding))
+
+    def _spans(self, weights: Tensor) -> Tensor:
+        along = torch.einsum("b...in,...lns->b...ils", weights, self.factors)
+        return torch.minimum(
+            torch.linalg.vector_norm(along, dim=-1),
+            torch.einsum("b...in,...ln->b...il", weights.abs(), self.reach),
+        )
+
+    def openings(self, weights: Tensor, position: Tensor | None) -> tuple[Tensor, int]:
+        return 2 * self._spans(weights) * self.radius, 2
+
+    def terms(self, weights: Tensor, position: Tensor | None, chosen: Tensor) -> Terms:
+        a = _entries(chosen, self.middle, self.radius)
+        form = a.form.mT @ weights
+        widest = self.rows.abs() + torch.linalg.vector_norm(self.factors, dim=-1) + self.reach
+        spans = self._spans(weights).flatten()[chosen]
+        b = _Factor(form, contract(form, self.rows), spans, contract(form.abs(), widest))
+        tilt = 2 * (self.default if position is None else position).flatten()[chosen] - 1
+        return _as_squares(a, b, torch.ones_like(tilt), tilt, a.radius * spans)
 
 
 @dataclass(frozen=True, eq=False)
@@ -159,7 +265,8 @@ class MatMul(NonlinearOp):
         if has_room_for_matrices(x.centre) and has_room_for_matrices(y.centre.mT):
             error = torch.fmin(error, ellipsoids.largest_dot(x.ellipsoid(), y.ellipsoid(-2)))
         linearisation = Linearisation.of(inputs, centre, tangents, error)
-        return Relaxed(box, linearisation, linearisation)
+        dots = Dots(linearisation, error, (x.centre, y.centre), (reach(x), reach(y)))
+        return Relaxed(box, linearisation, dots)
 
 
 def _mixture(x: Ranges, y: Ranges, factors: Tensor) -> Mixture:

@@ -48,6 +48,12 @@ class Relu(Elementwise):
     def interval(self, *inputs: Interval) -> Interval:
         return Interval(inputs[0].lower.relu(), inputs[0].upper.relu())
 
+    def slopes(self, box: Interval) -> Interval:
+        return Interval((box.lower >= 0).to(box.lower), (~(box.upper < 0)).to(box.lower))
+
+    def split_point(self, box: Interval) -> Tensor:
+        return torch.where((box.lower < 0) & (box.upper > 0), 0.0, box.midpoint)
+
     def lines(self, box: Interval, terms: int) -> Triangle:
         under, over = (-box.lower).relu(), box.upper.relu()
         unstable = ~((under == 0) | (over == 0))

@@ -9,6 +9,7 @@ from tightmax.core.input_set import total
 from tightmax.core.interval import Interval
 from tightmax.core.options import Options
 from tightmax.core.rounding import TINY, gamma, inflate
+from tightmax.ops.curves import Exp
 from tightmax.ops.nonlinear import (
     Flat,
     Linearisation,
@@ -18,7 +19,9 @@ from tightmax.ops.nonlinear import (
     Relaxation,
     Relaxed,
     Spread,
+    Terms,
     reach,
+    unit_rows,
 )
 from tightmax.ops.tangents import Contraction, has_room_for_matrices, identity_for
 from tightmax.relaxations import methods, planes
@@ -103,6 +106,32 @@ class CentredPlanes(Relaxation):
         slope = share[..., None] * other.slope + (1 - share[..., None]) * own.slope
         offset = share * self._blendable(other) + (1 - share) * self._blendable(own)
         return _summed(planes.Plane(slope, offset))
+
+    def openings(self, weights: Tensor, position: Tensor | None) -> tuple[Tensor, int] | None:
+        if position is None:
+            return None
+        method = self.centred
+        weight, _, _ = self._lines(weights, position)
+        return weight.abs() * method.chord * method.width.square().clamp_max(8) / 8, 1
+
+    def terms(self, weights: Tensor, position: Tensor | None, chosen: Tensor) -> Terms:
+        assert position is not None
+        method = self.centred
+        weight, slope, offset = self._lines(weights, position)
+        gain = -offset + slope * method.shift
+        gain = gain - 2 * planes.largest(weights[0])[..., None] * method.rounding
+        picks = unit_rows(chosen, method.p0)
+        form = picks - picks.sum(-1, keepdim=True) * method.p0
+        parts = method.shift.expand_as(weight), weight, -slope, gain
+        shift, weight, slope, gain = (part.flatten()[chosen] for part in parts)
+        return Terms(Exp(), (form,), shift, weight, slope, gain, 1)
+
+    def _lines(self, weights: Tensor, position: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        """The weight of each `q_j` in one objective, and its line, less the rival's share."""
+        keys, rows = weights.shape[-1], _rowwise(weights)
+        ceiling, slope, offset = self.centred.lines(rows, _rowwise(position[..., :keys]))
+        share = self.centred.present * (1 - position[0, ..., keys:].sum(-1, keepdim=True))
+        return share * (weights[0] - ceiling), share * slope[..., 0, :], share * offset[..., 0, :]
 
     def _blendable(self, plane: planes.Plane) -> Tensor:
         """The offset, lowered by the rounding of a blend."""

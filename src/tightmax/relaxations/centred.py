@@ -8,7 +8,7 @@ from torch import Tensor
 from tightmax.core.interval import Interval
 from tightmax.core.rounding import LIBRARY_ULPS, TINY, gamma, round_down, round_up
 from tightmax.relaxations.interval import probability_range
-from tightmax.relaxations.planes import Plane, chord_slope, dot, exp_intercept, exp_range
+from tightmax.relaxations.planes import Plane, chord_slope, dot, exp_intercept, exp_range, largest
 from tightmax.relaxations.ranges import ScoreRanges, select
 from tightmax.relaxations.vertex import Vertex
 
@@ -85,26 +85,33 @@ class Centred:
             fallback_rows=int((~active.any(-1)).sum()),
         )
 
-    def lower(self, weights: Tensor, position: Tensor | None = None) -> Plane:
-        """`position` (..., M, K) in [0, 1] places each tangent within the range of `t_j`."""
-        top = weights.amax(-1)
-        ceiling = self._ceiling(weights, top)
+    def lines(
+        self, weights: Tensor, position: Tensor | None = None
+    ) -> tuple[Tensor, Tensor, Tensor]:
+        """`(T, slope, offset)` with `(c_j − T)·q_j ≥ slope_j·(z_j − shift) + offset_j`.
+
+        `position` (..., M, K) in [0, 1] places each tangent within the range of `t_j`.
+        """
+        ceiling = self._ceiling(weights, weights.amax(-1))
         excess = weights - ceiling[..., None]
         gain = excess.relu()
         loss = excess - gain
         if position is None:
             rising = gain * self.tangent[..., None, :]
-            offset = dot(gain, self.tangent_offset)
+            offset = gain * self.tangent_offset[..., None, :]
         else:
             touch = torch.addcmul(self.start[..., None, :], position, self.width[..., None, :])
             rising = gain * self.present[..., None, :] * touch.exp()
-            offset = (rising * ((1 + self.shift)[..., None] - touch)).sum(-1)
-        on_logs = torch.addcmul(rising, loss, self.chord[..., None, :])
+            offset = rising * ((1 + self.shift)[..., None] - touch)
+        slope = torch.addcmul(rising, loss, self.chord[..., None, :])
+        return ceiling, slope, torch.addcmul(offset, loss, self.chord_offset[..., None, :])
+
+    def lower(self, weights: Tensor, position: Tensor | None = None) -> Plane:
+        ceiling, on_logs, offsets = self.lines(weights, position)
         slope = torch.addcmul(
             on_logs, on_logs.sum(-1, keepdim=True), self.p0[..., None, :], value=-1
         )
-        error = torch.maximum(top.detach(), -weights.detach().amin(-1)) * self.rounding + TINY
-        offset = offset + dot(loss, self.chord_offset) + (ceiling - error)
+        offset = offsets.sum(-1) + (ceiling - largest(weights) * self.rounding - TINY)
         if self.fallback_rows:
             sloped = self.present.amax(-1, keepdim=True) > 0
             offset = torch.where(sloped, offset, self.fallback.minimum(weights))

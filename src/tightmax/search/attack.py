@@ -1,0 +1,56 @@
+"""Looking for counterexamples by projected gradient descent (Madry et al., 2018)."""
+
+import math
+
+import torch
+from torch import Tensor
+
+from tightmax.core.casting import cast
+from tightmax.core.input_set import InputSet
+from tightmax.core.options import Deadline
+from tightmax.search.problem import Progress
+
+
+def random_points(region: InputSet, count: int, generator: torch.Generator) -> Tensor:
+    """Points of the region. About half of the entries sit at an end of their range."""
+    lower, upper = region.inner.lower, region.inner.upper
+    share = torch.rand(count, *lower.shape, generator=generator).to(lower)
+    share[::2] = (3 * share[::2] - 1).clamp(0, 1)
+    return region.project(lower.lerp(upper, share))
+
+
+def attack(progress: Progress, starts: int, steps: int, deadline: Deadline, seed: int = 0) -> None:
+    """Descend on each open clause from its worst point so far, and from `starts − 1` others."""
+    region = cast(progress.problem.region, torch.float32)
+    # Each start goes through the whole graph, so many clauses share out a fixed number of them.
+    clauses = sorted(progress.open, key=lambda clause: float(progress.attacked[clause]))[:64]
+    if not clauses:
+        return
+    targets = torch.tensor(clauses, device=progress.worst.device).repeat(starts)
+    generator = torch.Generator().manual_seed(seed)
+    others = random_points(region, len(targets) - len(clauses), generator)
+    points = torch.cat([progress.worst[clauses].float(), others])
+    heading = torch.zeros_like(points)
+    for step in range(steps + 1):
+        with torch.enable_grad():
+            margins = progress.margins(points.requires_grad_())
+            loss = margins.gather(1, targets[:, None]).sum()
+        progress.try_points(points.detach(), margins.detach())
+        if step == steps or deadline.remaining <= 0:
+            return
+        gradient = torch.autograd.grad(loss, points)[0].nan_to_num(0.0, 0.0, 0.0)
+        heading = heading / 2 + _unit(gradient)
+        # Steps shrink from across the region to a hundredth of it.
+        length = 0.01 + (1 + math.cos(math.pi * step / steps)) ** 2 / 4
+        points = region.project(points.detach() - length * _direction(region, heading))
+
+
+def _unit(batch: Tensor) -> Tensor:
+    size = batch.abs().reshape(len(batch), -1).amax(1).reshape(-1, *[1] * (batch.dim() - 1))
+    return batch / torch.where(size > 0, size, 1.0)
+
+
+def _direction(region: InputSet, slope: Tensor) -> Tensor:
+    if region.balls is None:
+        return slope.sign() * (region.inner.upper - region.inner.lower) / 2
+    return region.balls.steepest(slope) * region.balls.radius
