@@ -23,6 +23,7 @@ _EXPORTS = {
     "tasks.bounds": "bounds",
     "tasks.verify": "verify",
     "tasks.certify": "certify",
+    "tasks.explain": "explain",
 }
 _HOMES = {name: module for module, names in _EXPORTS.items() for name in names.split()}
 __all__ = list(_HOMES)
