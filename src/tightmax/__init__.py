@@ -30,6 +30,8 @@ __all__ = list(_HOMES)
 
 
 def __getattr__(name: str) -> Any:
+    if name == "plot":
+        return import_module("tightmax.plot")
     if name not in _HOMES:
         raise AttributeError(f"module 'tightmax' has no attribute {name!r}")
     value = globals()[name] = getattr(import_module(f"tightmax.{_HOMES[name]}"), name)

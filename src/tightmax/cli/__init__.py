@@ -22,6 +22,7 @@ COMMANDS = (
     "run",
     "certify",
     "explain",
+    "explore",
     "supports",
 )
 

@@ -3,17 +3,14 @@
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING
 
-import numpy as np
 from numpy.typing import ArrayLike
 
-from tightmax.errors import InputError
-from tightmax.relaxations import softmax_curves, softmax_interval, softmax_planes
+from tightmax.visual.palette import ABOVE, BELOW
+from tightmax.visual.sections import diagonal_cut
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
 
-BELOW, ABOVE = "#0072b2", "#d55e00"
-_CURVES = {"er": {"er": "curve"}, "lse": {"lse1": "curve 1", "lse2": "curve 2"}}
 _COLOURS = {
     "shi": "#999999",
     "lin": "#e69f00",
@@ -29,31 +26,14 @@ _COLOURS = {
 def plot_bounds(
     axes: "Axes", lower: ArrayLike, upper: ArrayLike, method: str = "joint", output: int = 0
 ) -> "Axes":
-    """One output of a two-input softmax and its bounds, across the box.
-
-    The cut is the diagonal on which the first score rises while the second falls. Softmax depends
-    only on their difference, so this shows every value that it takes.
-    """
-    low, high = np.asarray(lower, dtype=float), np.asarray(upper, dtype=float)
-    if low.shape != (2,) or high.shape != (2,) or not np.isfinite([low, high]).all():
-        raise InputError("a picture needs a finite box of two scores")
-    if output not in (0, 1):
-        raise InputError(f"output must be 0 or 1, not {output!r}")
-    planes = softmax_planes(low, high, method)
-    x = np.linspace([low[0], high[1]], [high[0], low[1]], 201).clip(low, high)
-    lead, truth = x[:, 0] - x[:, 1], softmax_interval(x, x).lower[:, output]
-    below, above = (plane(x)[:, output] for plane in planes)
-    axes.fill_between(lead, below, above, color="0.93")
-    axes.plot(lead, truth, color="black", linewidth=2, label="softmax")
-    axes.plot(lead, above, color=ABOVE, label="upper plane")
-    axes.plot(lead, below, color=BELOW, label="lower plane")
-    for index, (curve, label) in enumerate(_CURVES.get(method, {}).items()):
-        found = softmax_curves(x, low, high, curve)
-        if index == 0:
-            axes.plot(lead, found.upper[:, output], "--", color=ABOVE, label="upper curve")
-        axes.plot(
-            lead, found.lower[:, output], ("--", ":")[index], color=BELOW, label=f"lower {label}"
-        )
+    """One output of a two-input softmax and its bounds, along a diagonal of the box."""
+    cut = diagonal_cut(lower, upper, method, output)
+    axes.fill_between(cut.lead, cut.bounds["lower plane"], cut.bounds["upper plane"], color="0.93")
+    axes.plot(cut.lead, cut.truth, color="black", linewidth=2, label="softmax")
+    for label, values in cut.bounds.items():
+        style = "-" if label.endswith("plane") else ":" if label.endswith("2") else "--"
+        colour = ABOVE if label.startswith("upper") else BELOW
+        axes.plot(cut.lead, values, style, color=colour, label=label)
     axes.set(title=method, xlabel="$x_0 - x_1$", ylabel=f"$p_{output}$", ylim=(-0.1, 1.25))
     axes.legend(loc="upper left" if output == 0 else "upper right", fontsize="small", frameon=False)
     return axes

@@ -1,0 +1,74 @@
+"""HTML from the templates, which escape all text, and pictures that travel inside it."""
+
+import base64
+import io
+import math
+from collections.abc import Sequence
+from functools import cache
+from importlib.resources import files
+from typing import Any
+
+import jinja2
+import numpy as np
+from markupsafe import Markup
+from PIL import Image, ImageColor
+
+from tightmax.visual import numbers, palette, steps
+
+
+def image_address(image: Image.Image, kind: str = "png") -> str:
+    content = io.BytesIO()
+    image.save(content, kind)
+    return f"data:image/{kind};base64,{base64.b64encode(content.getvalue()).decode()}"
+
+
+def heat(values: np.ndarray, low: float, high: float, ramp: Sequence[str]) -> str:
+    """A matrix as an image with one pixel for each entry. A third axis holds red, green, blue."""
+    shares = np.nan_to_num((np.asarray(values, float) - low) / (high - low or 1.0)).clip(0, 1)
+    if shares.ndim == 3:
+        pixels = 255 * shares
+    else:
+        channels = np.array([ImageColor.getrgb(colour) for colour in ramp]).T
+        stops = np.linspace(0, 1, len(ramp))
+        pixels = np.stack([np.interp(shares, stops, channel) for channel in channels], axis=-1)
+    return image_address(Image.fromarray(pixels.round().astype(np.uint8)))
+
+
+def percent(value: float, low: float = 0.0, high: float = 1.0) -> str:
+    """Where `value` lies from `low` to `high`, as a CSS length."""
+    share = (float(value) - float(low)) / (float(high) - float(low) or 1.0)
+    return f"{0 if math.isnan(share) else 100 * min(max(share, 0), 1):.2f}%"
+
+
+def span(values: Any) -> tuple[float, float]:
+    """The ends of an axis that holds 0 and every finite value."""
+    array = np.append(np.asarray(values, dtype=float), 0.0)
+    finite = array[np.isfinite(array)]
+    return float(finite.min()), float(finite.max())
+
+
+@cache
+def _environment() -> jinja2.Environment:
+    environment = jinja2.Environment(
+        loader=jinja2.PackageLoader("tightmax.visual"),
+        autoescape=True,
+        undefined=jinja2.StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+        auto_reload=False,
+    )
+    formats = numbers.number, numbers.score, numbers.probability, numbers.bound, numbers.printable
+    environment.filters |= {function.__name__: function for function in (*formats, percent)}
+    environment.globals |= {"heat": heat, "span": span, "palette": palette, "steps": steps}
+    environment.globals |= {"zip": zip, "inf": math.inf}
+    return environment
+
+
+def render(template: str, macro: str, *arguments: Any, **named: Any) -> Markup:
+    """One macro of templates/TEMPLATE.html."""
+    module = _environment().get_template(f"{template}.html").module
+    return getattr(module, macro)(*arguments, **named)
+
+
+def stylesheet(name: str) -> Markup:
+    return Markup(files("tightmax.visual").joinpath(f"templates/{name}.css").read_text("utf-8"))
