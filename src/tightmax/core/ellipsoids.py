@@ -58,7 +58,9 @@ def largest_dot(left: Tensor, right: Tensor) -> Tensor:
         largest_singular_value(torch.einsum("...ida,...jdb->...ijab", piece, right))
         for piece in left.split(rows, -3)
     ]
-    norms = torch.linalg.matrix_norm(left)[..., None] * torch.linalg.matrix_norm(right)[..., None, :]
+    norms = (
+        torch.linalg.matrix_norm(left)[..., None] * torch.linalg.matrix_norm(right)[..., None, :]
+    )
     return inflate(torch.cat(pieces, -2) + gamma(size) * norms)
 
 

@@ -56,7 +56,9 @@ class Box:
             shapes = f"{list(lower.shape)} and {list(upper.shape)}"
             raise InputError(f"lower and upper must have one shape, not {shapes}")
         if (lower > upper).any():
-            raise InputError(f"lower is above upper at index {(lower > upper).nonzero()[0].tolist()}")
+            raise InputError(
+                f"lower is above upper at index {(lower > upper).nonzero()[0].tolist()}"
+            )
         object.__setattr__(self, "_ends", Interval(*torch.broadcast_tensors(lower, upper)))
 
     def input_set(self, shape: Shape) -> InputSet:
@@ -94,7 +96,8 @@ class Ball:
         free = self._free_entries(x) & (radius > 0)
         inner = Interval(x - radius * free, x + radius * free)
         box = Interval(
-            torch.where(free, round_down(inner.lower), x), torch.where(free, round_up(inner.upper), x)
+            torch.where(free, round_down(inner.lower), x),
+            torch.where(free, round_up(inner.upper), x),
         )
         if self.clip is not None:
             limits = self._limits(x)
@@ -124,7 +127,9 @@ class Ball:
 
     def _limits(self, x: Tensor) -> Interval:
         try:
-            lower, upper = (as_numbers(end, "clip", False).expand(x.shape) for end in self.clip or ())
+            lower, upper = (
+                as_numbers(end, "clip", False).expand(x.shape) for end in self.clip or ()
+            )
         except (TypeError, ValueError, RuntimeError):
             raise InputError("clip must be a lower and an upper limit, such as (0, 1)") from None
         if ((x < lower) | (x > upper)).any():

@@ -9,6 +9,7 @@ from torch import Tensor
 from tightmax.core.graph import Graph
 from tightmax.core.input_set import InputSet, contract
 from tightmax.core.interval import Interval
+from tightmax.core.options import Options
 from tightmax.core.rounding import TINY, gamma
 from tightmax.ops import LinearOp
 from tightmax.ops.nonlinear import Planes, Relaxation
@@ -53,6 +54,15 @@ class Enclosure:
     boxes: tuple[Interval, ...]
     relaxations: tuple[Relaxation, ...]
 
+    @property
+    def entries(self) -> int:
+        """The numbers that one row of weights passes through on its way back."""
+        return sum(box.lower.numel() for box in self.boxes)
+
+    def rows_within(self, options: Options) -> int:
+        """How many rows of weights to carry back at once, to stay in the budget and the cache."""
+        return max(1, int(min(options.memory * 1e9 / 100, 2**24) / self.entries))
+
 
 @dataclass
 class Record:
@@ -87,7 +97,9 @@ def lower_plane(
             if source in pending:
                 slope = slope + pending[source]
                 if rigorous:
-                    offsets.append(-gamma(1) * contract(slope.abs(), enclosure.boxes[source].magnitude))
+                    offsets.append(
+                        -gamma(1) * contract(slope.abs(), enclosure.boxes[source].magnitude)
+                    )
             pending[source] = slope
     terms = torch.stack(offsets)
     offset = terms.sum(0)

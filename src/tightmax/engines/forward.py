@@ -11,15 +11,15 @@ from tightmax.core.input_set import DUAL_NORM, InputSet
 from tightmax.core.interval import Interval
 from tightmax.core.options import Deadline, Options
 from tightmax.core.rounding import TINY, inflate
-from tightmax.engines.backward import Enclosure, Transposed, lower_bounds
+from tightmax.engines.backward import Enclosure, Transposed
 from tightmax.engines.generators import new_block
 from tightmax.engines.intervals import check_domain
 from tightmax.engines.lanes import Lanes
-from tightmax.engines.tuning import tuned_positions
+from tightmax.engines.tuning import narrowed
 from tightmax.engines.zonotope import Zonotope, from_range, mapped
 from tightmax.ops import LinearOp, NonlinearOp
 from tightmax.ops.elementwise import Elementwise
-from tightmax.ops.nonlinear import Relaxation, unit_rows
+from tightmax.ops.nonlinear import Relaxation
 from tightmax.ops.tangents import has_room_for_matrices
 
 # Bytes of the memory budget per stored number: its own 8, and scratch copies.
@@ -63,7 +63,9 @@ def enclose(
         if _needs_symbols(graph, lanes, last):
             values[last] = values[last].promoted(room(last))
         if lanes.is_cut[last]:
-            values[last] = _reduced(values[last], lanes.mixes_ahead[last], room(last, effort.symbols), room(last))
+            values[last] = _reduced(
+                values[last], lanes.mixes_ahead[last], room(last, effort.symbols), room(last)
+            )
         inputs = [values[source] for source in node.inputs]
         if isinstance(node.op, LinearOp):
             result, relaxation = _linear(node.op, inputs, lanes, value, room(last))
@@ -75,7 +77,9 @@ def enclose(
             for source, ranges in zip(node.inputs, inputs, strict=True):
                 boxes[source] = ranges.box
             result, relaxation = _nonlinear(node, inputs, lanes, value, room(last), options)
-        values[value] = result if known is None else replace(result, known=result.known.meet(known[value]))
+        values[value] = (
+            result if known is None else replace(result, known=result.known.meet(known[value]))
+        )
         boxes.append(values[value].known)
         relaxations.append(relaxation)
         for source in set(node.inputs):
@@ -167,25 +171,19 @@ def _nonlinear(
 
 
 def _tightened(
-    so_far: Enclosure, node: Node, box: Interval, effort: Effort, options: Options, deadline: Deadline
+    so_far: Enclosure,
+    node: Node,
+    box: Interval,
+    effort: Effort,
+    options: Options,
+    deadline: Deadline,
 ) -> Interval:
     """`box`, met with backward bounds on the entries whose lines are furthest apart."""
     assert isinstance(node.op, Elementwise)
     (source,) = node.inputs
-    gap = node.op.lines(box, 1).band[1]
-    loss = (gap.upper - gap.lower).detach().flatten()
+    loss = node.op.lines(box, 1).gap(box).flatten()
     entries = sum(known.lower.numel() for known in so_far.boxes[: source + 1])
-    count = min(int((loss > 1e-9 * box.magnitude.flatten() + 2.0**-100).sum()), int(effort.tightening / entries / 2))
+    count = min(int((loss > 0).sum()), int(effort.tightening / entries / 2))
     if not count:
         return box
-    lower, upper = box.lower.flatten(), box.upper.flatten()
-    piece = max(1, int(min(options.memory * 1e9 / (8 * BYTES_PER_NUMBER), 2**23) / entries))
-    for chosen in loss.topk(count).indices.split(piece):
-        deadline.check()
-        rows = unit_rows(chosen, box.lower)
-        rows = torch.cat([rows, -rows])
-        positions = tuned_positions(so_far, {source: rows}, effort.steps, deadline) if effort.steps else None
-        below, above = lower_bounds(so_far, {source: rows}, positions).chunk(2)
-        lower = lower.scatter(0, chosen, torch.fmax(lower[chosen], below))
-        upper = upper.scatter(0, chosen, torch.fmin(upper[chosen], -above))
-    return Interval(lower.reshape(box.lower.shape), upper.reshape(box.lower.shape))
+    return narrowed(so_far, source, box, loss.topk(count).indices, effort.steps, options, deadline)

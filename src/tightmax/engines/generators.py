@@ -69,7 +69,12 @@ class Block:
 
 
 def new_block(
-    generators: Tensor, groups: Tensor, dual: float, labels: Tensor, room: int, of_input: bool = False
+    generators: Tensor,
+    groups: Tensor,
+    dual: float,
+    labels: Tensor,
+    room: int,
+    of_input: bool = False,
 ) -> Block | None:
     """Fresh symbols for generators (slots, *shape), packed by lane where they allow it.
 

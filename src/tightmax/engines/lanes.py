@@ -40,12 +40,16 @@ class Lanes:
             if first is not None and not unmixed[-1]:
                 label = torch.where(first >= 0, first, first.max() + 1)
             labels.append(label)
-            kept.append(tuple(p is not None and bool(((p < 0) | (p == label)).all()) for p in pushed))
+            kept.append(
+                tuple(p is not None and bool(((p < 0) | (p == label)).all()) for p in pushed)
+            )
         readers: list[list[int]] = [[] for _ in labels]
         for value, node in enumerate(graph.nodes, 1):
             for source in node.inputs:
                 readers[source].append(value)
-        return cls(tuple(labels), tuple(kept), tuple(map(tuple, readers)), *_outlook(graph, readers, kept))
+        return cls(
+            tuple(labels), tuple(kept), tuple(map(tuple, readers)), *_outlook(graph, readers, kept)
+        )
 
 
 def _rows(shape: Shape, device: torch.device) -> Tensor:

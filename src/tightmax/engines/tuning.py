@@ -7,8 +7,10 @@ import torch
 from torch import Tensor
 
 from tightmax.core.casting import cast
-from tightmax.core.options import Deadline
+from tightmax.core.interval import Interval
+from tightmax.core.options import Deadline, Options
 from tightmax.engines.backward import ByValue, Enclosure, Record, lower_bounds, lower_plane
+from tightmax.ops.nonlinear import unit_rows
 
 
 @dataclass
@@ -73,3 +75,26 @@ def tuned_positions(
                 break
             flat = (flat + ascent.step(torch.autograd.grad(score, flat)[0])).clamp_(0, 1)
     return unflattened(chosen.double().clamp(0, 1))
+
+
+def narrowed(
+    enclosure: Enclosure,
+    value: int,
+    box: Interval,
+    entries: Tensor,
+    steps: int,
+    options: Options,
+    deadline: Deadline,
+) -> Interval:
+    """A value's `box`, met with backward bounds on as many of these flat entries as time allows."""
+    lower, upper = box.lower.flatten(), box.upper.flatten()
+    for chosen in entries.split(max(1, enclosure.rows_within(options) // 2)):
+        if deadline.remaining <= 0:
+            break
+        rows = unit_rows(chosen, box.lower)
+        objective = {value: torch.cat([rows, -rows])}
+        positions = tuned_positions(enclosure, objective, steps, deadline) if steps else None
+        below, above = lower_bounds(enclosure, objective, positions).chunk(2)
+        lower = lower.scatter(0, chosen, torch.fmax(lower[chosen], below))
+        upper = upper.scatter(0, chosen, torch.fmin(upper[chosen], -above))
+    return Interval(lower.reshape(box.lower.shape), upper.reshape(box.lower.shape))

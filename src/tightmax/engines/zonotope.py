@@ -97,7 +97,9 @@ class Zonotope:
     def promoted(self, room: int) -> "Zonotope":
         """With a symbol for each loose error that matters, the largest first if room is short."""
         loose, extent = self.loose.detach(), self.extent.detach()
-        chosen = (loose > NEGLIGIBLE * (extent + extent.mean())) & (loose > 2.0**-40 * self.centre.abs())
+        chosen = (loose > NEGLIGIBLE * (extent + extent.mean())) & (
+            loose > 2.0**-40 * self.centre.abs()
+        )
         places = torch.arange(loose.numel(), device=loose.device).reshape(loose.shape)
         room -= self.count
         while room > 0 and chosen.any():
@@ -114,7 +116,9 @@ class Zonotope:
         factor = replace(self, blocks=tuple(blocks)).ellipsoid()
         rest = tuple(block for block in self.blocks if block not in blocks)
         zero = torch.zeros_like(self.loose)
-        bare = replace(self, blocks=rest, loose=zero, extent=self._summed(rest, zero), known=self.box)
+        bare = replace(
+            self, blocks=rest, loose=zero, extent=self._summed(rest, zero), known=self.box
+        )
         return bare.with_spread(Spread(factor.movedim(-1, 0), 2), room, of_input)
 
     def reset(self, chosen: Tensor) -> "Zonotope":
@@ -173,4 +177,8 @@ def mapped(
                 batch = batch + blocks[block.family].batch
             blocks[block.family] = block.with_batch(batch)
     steps = 1 + gamma(len(inputs))
-    return tuple(blocks.values()), sum(looses[1:], looses[0]) * steps, sum(extents[1:], extents[0]) * steps
+    return (
+        tuple(blocks.values()),
+        sum(looses[1:], looses[0]) * steps,
+        sum(extents[1:], extents[0]) * steps,
+    )

@@ -65,7 +65,9 @@ class Curve(Elementwise):
 
     def _knots(self, box: Interval) -> list[Tensor]:
         """The ends of the range's convex and concave pieces."""
-        bends = [torch.full_like(box.lower, x).clamp(box.lower, box.upper) for x in self.inflections]
+        bends = [
+            torch.full_like(box.lower, x).clamp(box.lower, box.upper) for x in self.inflections
+        ]
         return [box.lower, *bends, box.upper]
 
     def lines(self, box: Interval, terms: int) -> FanLines:
@@ -108,7 +110,10 @@ class Curve(Elementwise):
                 for _ in range(min(7 + math.ceil(math.log2(1 + widest)), 64)):
                     middle = low / 2 + high / 2
                     falling = tilt(middle) < 0
-                    low, high = torch.where(falling, middle, low), torch.where(falling, high, middle)
+                    low, high = (
+                        torch.where(falling, middle, low),
+                        torch.where(falling, high, middle),
+                    )
                 middle = low / 2 + high / 2
             # A tilt whose sign was misjudged is within its noise, over at most the whole piece.
             doubt = _NOISE * (self.derivative(middle).abs() + slope.abs() + self.coarse)

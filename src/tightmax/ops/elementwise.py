@@ -64,6 +64,12 @@ class Lines(Relaxation):
     def default(self) -> Tensor:
         """The position that is tightest at the middle of the range."""
 
+    def gap(self, box: Interval) -> Tensor:
+        """The distance between the band's lines, or 0 where it is no more than rounding."""
+        band = self.band[1]
+        height = (band.upper - band.lower).detach()
+        return torch.where(height > 1e-9 * box.magnitude + 2.0**-100, height, 0.0)
+
     def start(self, weights: Tensor) -> Tensor:
         return self.default.expand(self._by_box(weights).shape).reshape(weights.shape)
 

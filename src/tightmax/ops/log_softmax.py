@@ -63,5 +63,7 @@ class LogSoftmax(NonlinearOp):
         tangent = Contraction.of_rows(identity_for(weights) - weights[..., None, :])
         spread = Spread((excess / 2).expand_as(weights)[None], 1)
         error = (noise * size * (1 + size)).expand_as(weights) + TINY
-        linearisation = Linearisation.of(inputs, at_centre - excess / 2, (tangent,), error, (spread,))
+        linearisation = Linearisation.of(
+            inputs, at_centre - excess / 2, (tangent,), error, (spread,)
+        )
         return Relaxed(box, linearisation, linearisation)

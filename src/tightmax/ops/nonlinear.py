@@ -175,7 +175,9 @@ class Flat(Relaxation):
 
     def lower(self, weights: Tensor, position: Tensor | None = None) -> Planes:
         offset = contract(weights, self.centre) - contract(weights.abs(), self.radius)
-        return Planes(tuple(zero.expand(len(weights), *zero.shape) for zero in self.origins), offset)
+        return Planes(
+            tuple(zero.expand(len(weights), *zero.shape) for zero in self.origins), offset
+        )
 
 
 class NonlinearOp(Op):

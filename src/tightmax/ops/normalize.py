@@ -85,7 +85,9 @@ class Normalize(NonlinearOp):
         base = _mean(c.square()) + self.eps + second / 2
         scale = slope * base + (top + bottom) / 2
         wobble = (top - bottom).abs() / 2 - slope * second / 2
-        wobble = wobble + gamma(2 * size + 1024) * (top - slope * (base + _mean(x.magnitude.square())))
+        wobble = wobble + gamma(2 * size + 1024) * (
+            top - slope * (base + _mean(x.magnitude.square()))
+        )
 
         gradient = 2 * slope / size * c
         along = (gradient[..., None, :] @ factor)[..., 0, :]

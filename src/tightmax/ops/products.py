@@ -47,7 +47,9 @@ class _Factor:
         return self.form / self.radius.reshape(-1, *[1] * (self.form.dim() - 1))
 
 
-def _as_squares(a: _Factor, b: _Factor, sign: Tensor, tilt: Tensor, gain: Tensor, products: int = 1) -> Terms:
+def _as_squares(
+    a: _Factor, b: _Factor, sign: Tensor, tilt: Tensor, gain: Tensor, products: int = 1
+) -> Terms:
     """`r·s·(sign·a·b − tilt·(a + sign·b)) + gain`, as `4ab = (a + b)² − (a − b)²`.
 
     `r` and `s` are the radii. A group holds `products` neighbouring products.
@@ -254,7 +256,10 @@ class MatMul(NonlinearOp):
     def relax(self, *inputs: Ranges, options: Options) -> Relaxed:
         x, y = inputs
         box, inner = self.interval(x.box, y.box), x.centre.shape[-1]
-        tangents = Contraction(y.centre, ("ik", "kj", "ij")), Contraction(x.centre, ("kj", "ik", "ij"))
+        tangents = (
+            Contraction(y.centre, ("ik", "kj", "ij")),
+            Contraction(x.centre, ("kj", "ik", "ij")),
+        )
         centre, error = x.centre @ y.centre, inflate(reach(x) @ reach(y), inner)
         if (x.box.lower >= 0).all() and has_room_for_matrices(y.centre):
             factors = y.ellipsoid()

@@ -1,6 +1,7 @@
 """A clause as a small dense problem: linear in the input, but for a few scalar functions."""
 
-from dataclasses import dataclass
+from collections.abc import Callable
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
@@ -57,6 +58,17 @@ class Condensed:
         """For each stage, on ranges (..., U)."""
         return [stage.op.lines(part(ranges, stage.span), self.units) for stage in self.stages]
 
+    def residues(self, arguments: Tensor) -> Tensor:
+        values = [stage.op.evaluate(arguments[..., stage.span]) for stage in self.stages]
+        return torch.cat(values, -1) - self.base * arguments
+
+    def split_points(self, ranges: Interval) -> Tensor:
+        return torch.cat([s.op.split_point(part(ranges, s.span)) for s in self.stages], -1)
+
+    def shares(self, of_groups: Tensor) -> Tensor:
+        """Each unit's ω, from those of groups 1 and up."""
+        return torch.nn.functional.pad(of_groups, (1, 0), value=1.0)[..., self.group]
+
     def residue_ranges(self, ranges: Interval) -> Interval:
         found = [residue_range(s.op, part(ranges, s.span), self.base[s.span]) for s in self.stages]
         return joined(found)
@@ -67,6 +79,42 @@ class Condensed:
         inputs = self.region.box.magnitude.flatten()
         terms = self.on_input.abs() @ inputs + self.on_residues.abs() @ residues
         return terms + self.shift.abs() + self.noise + self.ranges.magnitude, residues
+
+    def row_sizes(self, argument_sizes: Tensor, residue_sizes: Tensor) -> Tensor:
+        """Bound on all the terms that make up each row, given `sizes()`."""
+        own = self.slope.abs() @ self.region.box.magnitude.flatten() + self.offset.abs()
+        units = self.weight.abs() @ residue_sizes + self.pull.abs() @ argument_sizes
+        return own + units + self.gain.abs().sum(1)
+
+    def without_fixed_inputs(self) -> tuple["Condensed", Callable[[Tensor], Tensor]]:
+        """The same problem on the inputs that still move, and the map back from its points."""
+        whole = self.region
+        lower, upper = whole.box.lower.flatten(), whole.box.upper.flatten()
+        free = lower < upper
+        if whole.balls is not None or free.all() or not free.any():
+            return self, lambda points: points
+        fixed, steps = torch.where(free, 0.0, lower), len(lower) + 2
+        shift_error = gamma(steps) * (self.on_input.abs() @ fixed.abs() + self.shift.abs())
+        offset_error = gamma(steps) * (self.slope.abs() @ fixed.abs() + self.offset.abs())
+        box, inner = (
+            Interval(ends.lower.flatten()[free], ends.upper.flatten()[free])
+            for ends in (whole.box, whole.inner)
+        )
+
+        def expand(points: Tensor) -> Tensor:
+            full = whole.inner.lower.flatten().repeat(len(points), 1)
+            full[:, free] = points.to(full)
+            return full.reshape(len(points), *whole.centre.shape)
+
+        return replace(
+            self,
+            region=InputSet(box, inner),
+            on_input=self.on_input[:, free],
+            shift=self.shift + self.on_input @ fixed,
+            noise=inflate(self.noise + shift_error),
+            slope=self.slope[:, free],
+            offset=round_down(self.offset + self.slope @ fixed - offset_error),
+        ), expand
 
     def implied_ranges(self) -> Interval:
         """Ranges of `z` for every `x` in the region and every noise, from the equations alone."""
@@ -79,7 +127,9 @@ class Condensed:
             links, middle = self.on_residues[span, : stage.start], earlier.midpoint
             radius = links.abs() @ (earlier.reach(middle) + gamma(self.units) * earlier.magnitude)
             parts = part(Interval(lower, upper), span), part(linear, span)
-            ranges.append(added(*parts, Interval.around(links @ middle, inflate(radius, self.units))))
+            ranges.append(
+                added(*parts, Interval.around(links @ middle, inflate(radius, self.units)))
+            )
             residues.append(residue_range(stage.op, ranges[-1], self.base[span]))
         return joined(ranges)
 
@@ -89,7 +139,9 @@ def part(ranges: Interval, span: slice | Tensor) -> Interval:
 
 
 def joined(parts: list[Interval]) -> Interval:
-    return Interval(torch.cat([p.lower for p in parts], -1), torch.cat([p.upper for p in parts], -1))
+    return Interval(
+        torch.cat([p.lower for p in parts], -1), torch.cat([p.upper for p in parts], -1)
+    )
 
 
 def added(first: Interval, *others: Interval) -> Interval:
@@ -115,5 +167,3 @@ def residue_range(op: Elementwise, box: Interval, base: Tensor) -> Interval:
     error = gamma(4) * (ends.abs().amax(0) + gap.magnitude)
     lower, upper = ends.amin(0) + gap.lower - error, ends.amax(0) + gap.upper + error
     return Interval(lower.amin(0), upper.amax(0))
-
-

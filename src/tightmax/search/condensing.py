@@ -53,7 +53,11 @@ class _Units:
 
 
 def condense(
-    enclosure: Enclosure, objective: ByValue, positions: ByValue, most_units: int, deadline: Deadline
+    enclosure: Enclosure,
+    objective: ByValue,
+    positions: ByValue,
+    most_units: int,
+    deadline: Deadline,
 ) -> Condensed | None:
     """None if there is nothing to split."""
     record = Record()
@@ -69,7 +73,9 @@ def condense(
             neurons.append(_neurons(enclosure, value, weights, positions.get(value), picks))
             box = enclosure.boxes[enclosure.graph.nodes[value - 1].inputs[0]]
             rounding = gamma(box.lower.numel()) * relaxation.band[0].abs() * box.magnitude
-            relaxations[value - 1] = _Opened(relaxation, unit_rows(picks, box.lower).sum(0) > 0, rounding)
+            relaxations[value - 1] = _Opened(
+                relaxation, unit_rows(picks, box.lower).sum(0) > 0, rounding
+            )
             entries[value] = picks
         else:
             terms.append(_terms(enclosure, value, weights, positions.get(value), picks))
@@ -84,7 +90,10 @@ def condense(
         groups.append((groups[-1][-1] + 1 + numbers) * bool(found.group_size))
 
     opened = replace(enclosure, relaxations=tuple(relaxations))
-    residues = joined([residue_range(u.op, u.known, u.base) for u in neurons] or [Interval(offset[:0], offset[:0])])
+    residues = joined(
+        [residue_range(u.op, u.known, u.base) for u in neurons]
+        or [Interval(offset[:0], offset[:0])]
+    )
     forms = [_forms(opened, found, entries, residues, deadline) for found in units]
     on_input, on_residues, shift, noise = (torch.cat(parts) for parts in zip(*forms, strict=True))
     problem = Condensed(
@@ -106,15 +115,15 @@ def condense(
     return replace(problem, ranges=problem.ranges.meet(problem.implied_ranges()))
 
 
-def _choose(enclosure: Enclosure, record: Record, positions: ByValue, most_units: int) -> dict[int, Tensor]:
+def _choose(
+    enclosure: Enclosure, record: Record, positions: ByValue, most_units: int
+) -> dict[int, Tensor]:
     """By value, the flat indices of the groups that hold the most slack for their size."""
     offers = {}
     for value, weights in record.weights.items():
         relaxation = enclosure.relaxations[value - 1]
         if isinstance(relaxation, Lines):
-            gap = relaxation.band[1]
-            box = enclosure.boxes[enclosure.graph.nodes[value - 1].inputs[0]]
-            height = (gap.upper - gap.lower) * (gap.upper - gap.lower > 1e-8 * box.magnitude + 2.0**-100)
+            height = relaxation.gap(enclosure.boxes[enclosure.graph.nodes[value - 1].inputs[0]])
             # A split elsewhere can give weight to an entry that has none now.
             sizes = weights.abs().amax(0)
             offers[value] = 4 * (sizes + sizes.mean() / 8 + TINY) * height, 1
@@ -123,14 +132,20 @@ def _choose(enclosure: Enclosure, record: Record, positions: ByValue, most_units
     if not offers:
         return {}
     worth = [(slack / size).flatten().nan_to_num(0, 0) for slack, size in offers.values()]
-    costs = torch.cat([torch.full_like(w, size) for w, (_, size) in zip(worth, offers.values(), strict=True)])
+    costs = torch.cat(
+        [torch.full_like(w, size) for w, (_, size) in zip(worth, offers.values(), strict=True)]
+    )
     ordered, order = torch.cat(worth).sort(descending=True)
     taken = order[(costs[order].cumsum(0) <= most_units) & (ordered > 1e-7 * ordered[0])]
     marks = torch.zeros_like(costs).index_fill(0, taken, 1).split([len(w) for w in worth])
-    return {value: mark.nonzero()[:, 0] for value, mark in zip(offers, marks, strict=True) if mark.any()}
+    return {
+        value: mark.nonzero()[:, 0] for value, mark in zip(offers, marks, strict=True) if mark.any()
+    }
 
 
-def _neurons(enclosure: Enclosure, value: int, weights: Tensor, position: Tensor | None, picks: Tensor) -> _Units:
+def _neurons(
+    enclosure: Enclosure, value: int, weights: Tensor, position: Tensor | None, picks: Tensor
+) -> _Units:
     """An entry's slack is `w·(op(z) − slope·z − intercept)`, for the line that the row took."""
     node, lines = enclosure.graph.nodes[value - 1], enclosure.relaxations[value - 1]
     assert isinstance(node.op, Elementwise) and isinstance(lines, Lines)
@@ -142,10 +157,14 @@ def _neurons(enclosure: Enclosure, value: int, weights: Tensor, position: Tensor
     sizes = intercept.abs() + (slope.abs() + base.abs()) * known.magnitude
     gain = -weight * intercept - gamma(box.lower.numel() + 8) * weight.abs() * sizes
     forms = {node.inputs[0]: unit_rows(picks, box.lower)}
-    return _Units(node.op, forms, torch.zeros_like(base), known, base, weight, weight * (base - slope), gain)
+    return _Units(
+        node.op, forms, torch.zeros_like(base), known, base, weight, weight * (base - slope), gain
+    )
 
 
-def _terms(enclosure: Enclosure, value: int, weights: Tensor, position: Tensor | None, picks: Tensor) -> _Units:
+def _terms(
+    enclosure: Enclosure, value: int, weights: Tensor, position: Tensor | None, picks: Tensor
+) -> _Units:
     terms = enclosure.relaxations[value - 1].terms(weights, position, picks)
     assert isinstance(terms.op, Elementwise)
     forms: dict[int, Tensor] = {}
@@ -155,11 +174,17 @@ def _terms(enclosure: Enclosure, value: int, weights: Tensor, position: Tensor |
         values = InputSet(enclosure.boxes[source], enclosure.boxes[source])
         known = added(known, Interval(values.minimum(form), -values.minimum(-form)))
     rows = terms.weight[None], terms.slope[None], terms.gain[None]
-    return _Units(terms.op, forms, terms.shift, known, torch.zeros_like(terms.shift), *rows, terms.group_size)
+    return _Units(
+        terms.op, forms, terms.shift, known, torch.zeros_like(terms.shift), *rows, terms.group_size
+    )
 
 
 def _forms(
-    opened: Enclosure, units: _Units, entries: dict[int, Tensor], residues: Interval, deadline: Deadline
+    opened: Enclosure,
+    units: _Units,
+    entries: dict[int, Tensor],
+    residues: Interval,
+    deadline: Deadline,
 ) -> tuple[Tensor, ...]:
     """`(on_input, on_residues, shift, noise)`: the mean of each argument's two planes."""
     piece = max(1, _PIECE // 2 // sum(box.lower.numel() for box in opened.boxes))
@@ -180,7 +205,9 @@ def _forms(
         low, high = offset.chunk(2)
         shift = units.shift[span]
         rest = added(Interval(low, -high), input_stray, residue_stray, Interval(shift, shift))
-        found.append((on_input.reshape(len(low), -1), on_residues, rest.midpoint, rest.reach(rest.midpoint)))
+        found.append(
+            (on_input.reshape(len(low), -1), on_residues, rest.midpoint, rest.reach(rest.midpoint))
+        )
     return tuple(torch.cat(parts) for parts in zip(*found, strict=True))
 
 

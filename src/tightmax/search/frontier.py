@@ -30,11 +30,17 @@ class Frontier:
     @property
     def bound(self) -> float:
         """A lower bound over everything pushed, provided that what was popped has come back."""
-        return min(self.dropped, float(self._store[0][: self.size].min())) if self.size else self.dropped
+        return (
+            min(self.dropped, float(self._store[0][: self.size].min()))
+            if self.size
+            else self.dropped
+        )
 
     def drop(self, bounds: Tensor) -> None:
         if len(bounds):
-            self.dropped = min(self.dropped, float(bounds.nan_to_num(-math.inf, math.inf, -math.inf).min()))
+            self.dropped = min(
+                self.dropped, float(bounds.nan_to_num(-math.inf, math.inf, -math.inf).min())
+            )
 
     def push(self, bounds: Tensor, domains: Domains, goal: float) -> None:
         """Keep the domains whose bound is not above the goal."""
@@ -61,7 +67,9 @@ class Frontier:
         taken = priority.topk(count).indices
         bounds, _, *domains = select(self._store, taken)
         # Fill the gaps with the last entries.
-        staying = torch.ones(self.size, dtype=torch.bool, device=taken.device).index_fill(0, taken, False)
+        staying = torch.ones(self.size, dtype=torch.bool, device=taken.device).index_fill(
+            0, taken, False
+        )
         self.size -= count
         gaps, movers = taken[taken < self.size], staying[self.size :].nonzero()[:, 0] + self.size
         for stored in self._store:

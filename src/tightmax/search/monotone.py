@@ -22,7 +22,9 @@ def _around(centre: Tensor, matrix: Tensor, weights: Interval) -> Interval:
     """Range of `centre + weights @ matrix`."""
     middle, steps = weights.midpoint, len(matrix) + 2
     radius = (weights.reach(middle) + gamma(steps) * weights.magnitude) @ matrix.abs()
-    return Interval.around(centre + middle @ matrix, inflate(radius + gamma(steps) * centre.abs(), steps))
+    return Interval.around(
+        centre + middle @ matrix, inflate(radius + gamma(steps) * centre.abs(), steps)
+    )
 
 
 def _pulls(problem: Condensed, ranges: Interval) -> Interval:
@@ -30,7 +32,9 @@ def _pulls(problem: Condensed, ranges: Interval) -> Interval:
     lower, upper = torch.zeros_like(problem.base), torch.zeros_like(problem.base)
     for stage in reversed(problem.stages):
         span = stage.span
-        weight = _around(problem.weight[0, span], problem.on_residues[:, span], Interval(lower, upper))
+        weight = _around(
+            problem.weight[0, span], problem.on_residues[:, span], Interval(lower, upper)
+        )
         slopes = stage.op.slopes(part(ranges, span)).minus(problem.base[span])
         own = problem.pull[0, span]
         pull = added(Multiply().interval(weight, slopes), Interval(own, own))
@@ -47,13 +51,18 @@ def fix_monotone_inputs(problem: Condensed) -> Condensed:
         rates = _around(problem.slope[0], problem.on_input, pulls)
         rising, falling = (rates.lower > 0).reshape(shape), (rates.upper < 0).reshape(shape)
         box, inner = (
-            Interval(torch.where(falling, ends.upper, ends.lower), torch.where(rising, ends.lower, ends.upper))
+            Interval(
+                torch.where(falling, ends.upper, ends.lower),
+                torch.where(rising, ends.lower, ends.upper),
+            )
             for ends in (problem.region.box, problem.region.inner)
         )
         settled = (pulls.lower > 0) | (pulls.upper < 0)
         shift = problem.shift - settled * pulls.upper.sign() * problem.noise
         noise = torch.where(settled, gamma(1) * shift.abs(), problem.noise)
         free = [int((ends.lower < ends.upper).sum()) for ends in (problem.region.box, box)]
-        problem = replace(problem, region=InputSet(box, inner), shift=shift, noise=noise, ranges=ranges)
+        problem = replace(
+            problem, region=InputSet(box, inner), shift=shift, noise=noise, ranges=ranges
+        )
         if free[1] >= 0.98 * free[0]:
             return replace(problem, ranges=problem.implied_ranges())

@@ -11,6 +11,7 @@ from torch import Tensor
 from tightmax.core.casting import cast
 from tightmax.core.graph import Graph
 from tightmax.core.input_set import InputSet
+from tightmax.engines.backward import Enclosure
 
 # A float32 margin this far above zero may still be a violation on the original model.
 NEARLY = 1e-5
@@ -29,15 +30,15 @@ class Problem:
     """Show that on all of `region`, each clause has a row of `graph`'s output above zero.
 
     The output is a vector, and a clause is a tuple of its rows. A clause's margin at an input is
-    its largest row. `replay` tries an input on the original model. With a `tolerance`, the aim is
-    instead to bound each clause's least margin to within that much.
+    its largest row. `replay` tries an input on the original model. With `enough`, the aim is instead
+    to bracket each clause's least margin: it maps an attack's margin to the bound that would do.
     """
 
     graph: Graph
     region: InputSet
     clauses: tuple[tuple[int, ...], ...]
-    replay: Callable[[Tensor], Witness | None]
-    tolerance: float | None = None
+    replay: Callable[[Tensor], Witness | None] = lambda point: None
+    enough: Callable[[float], float] | None = None
 
 
 class Refuted(Exception):
@@ -53,7 +54,10 @@ class Progress:
 
     problem: Problem
     witness: Witness | None = None
+    enclosure: Enclosure | None = None  # the tightest so far
     domains: int = 0
+    timed_out: bool = False
+    obstacle: str = ""  # why the search could not go on, if not for lack of time
     certified: list[float] = field(init=False)
     attacked: Tensor = field(init=False)
     worst: Tensor = field(init=False)
@@ -72,18 +76,20 @@ class Progress:
 
     def goal(self, clause: int) -> float:
         """A bound above this settles the clause."""
-        if self.problem.tolerance is None:
-            return 0.0
-        return float(self.attacked[clause]) - self.problem.tolerance
+        enough = self.problem.enough
+        return 0.0 if enough is None else enough(float(self.attacked[clause]))
 
     @property
     def open(self) -> list[int]:
         """The unsettled clauses, the least certain first."""
-        left = [c for c, bound in enumerate(self.certified) if not bound > self.goal(c)]
+        left = [clause for clause in range(len(self.certified)) if not self.is_settled(clause)]
         return sorted(left, key=lambda clause: self.certified[clause])
 
+    def is_settled(self, clause: int) -> bool:
+        return self.certified[clause] > self.goal(clause)
+
     def certify(self, clause: int, bound: float) -> None:
-        if bound > self.certified[clause]:
+        if self.certified[clause] < bound < math.inf:
             self.certified[clause] = bound
 
     def certify_rows(self, bounds: Tensor) -> None:
@@ -104,7 +110,7 @@ class Progress:
         better = least < self.attacked
         self.attacked = torch.where(better, least, self.attacked)
         self.worst[better] = points[where[better]].double()
-        if self.problem.tolerance is not None:
+        if self.problem.enough is not None:
             return
         for index in where[better & (least <= NEARLY)].unique()[:8]:
             self.witness = self.problem.replay(points[index])

@@ -20,7 +20,7 @@ from tightmax.search.condensed import Condensed, part
 from tightmax.search.frontier import Frontier, select
 from tightmax.search.problem import Progress
 
-ROOT_STEPS, STEPS = 60, 12
+ROOT_STEPS, STEPS, LEAF_STEPS = 40, 12, 100
 # Numbers in the largest tensor of one batch.
 BATCH = 2**18
 
@@ -46,7 +46,7 @@ class Lagrangian:
     problem: Condensed
     scale: Tensor
     argument_sizes: Tensor
-    residue_sizes: Tensor
+    row_sizes: Tensor
     layout: tuple[int, ...]
 
     @classmethod
@@ -56,7 +56,8 @@ class Lagrangian:
         slack = problem.weight.abs().amax(0) * (residues.upper - residues.lower)
         scale = (4 * (slack + slack.mean()) / width).nan_to_num(0, 0)
         layout = units, int(problem.group.max()), len(problem.offset), units, units
-        return cls(problem, scale, *problem.sizes(), layout)
+        sizes = problem.sizes()
+        return cls(problem, scale, sizes[0], problem.row_sizes(*sizes), layout)
 
     def start(self) -> Tensor:
         problem = self.problem
@@ -68,8 +69,10 @@ class Lagrangian:
         problem, rigorous = self.problem, settings.dtype == torch.float64
         positions, shares, rows, below, above = settings.split(self.layout, 1)
         rows = (rows + 1e-9) / (rows + 1e-9).sum(1, keepdim=True)
-        share = torch.nn.functional.pad(shares, (1, 0), value=1.0)[:, problem.group]
-        weight, pull, gain = (share * (rows @ p) for p in (problem.weight, problem.pull, problem.gain))
+        share = problem.shares(shares)
+        weight, pull, gain = (
+            share * (rows @ p) for p in (problem.weight, problem.pull, problem.gain)
+        )
         below, above = below * self.scale, above * self.scale
         pull = pull + above - below
         offset = rows @ problem.offset + (gain + below * ranges.lower - above * ranges.upper).sum(1)
@@ -90,18 +93,16 @@ class Lagrangian:
         slope = torch.addmm(rows @ problem.slope, pull, problem.on_input)
         offset = offset + pull @ problem.shift - pull.abs() @ problem.noise
         if rigorous:
-            sizes = sizes + (pull.abs() + below + above) @ self.argument_sizes + rows @ self._row_sizes()
+            sizes = (
+                sizes + (pull.abs() + below + above) @ self.argument_sizes + rows @ self.row_sizes
+            )
             offset = offset - gamma(4 * problem.units + 4 * len(problem.offset) + 16) * sizes - TINY
         shaped = slope.reshape(len(slope), *problem.region.box.lower.shape)
         return Dual(minimum(problem.region, shaped, offset), shaped, weight, pull)
 
-    def _row_sizes(self) -> Tensor:
-        problem = self.problem
-        own = problem.slope.abs() @ problem.region.box.magnitude.flatten() + problem.offset.abs()
-        units = problem.weight.abs() @ self.residue_sizes + problem.pull.abs() @ self.argument_sizes
-        return own + units + problem.gain.abs().sum(1)
-
-    def tuned(self, ranges: Interval, settings: Tensor, steps: int, rate: float, goal: float) -> Tensor:
+    def tuned(
+        self, ranges: Interval, settings: Tensor, steps: int, rate: float, goal: float
+    ) -> Tensor:
         """The best settings found, in float32. Only ends that a split has moved get multipliers."""
         lines, root, units = self.problem.lines(ranges), self.problem.ranges, self.problem.units
         moved = torch.cat([ranges.lower > root.lower, ranges.upper < root.upper], 1)
@@ -140,21 +141,34 @@ def split_units(
     frontier = Frontier(options.memory * 1e9 / 2)
     batch = max(8, min(BATCH // max(problem.on_input.shape[1], 4 * problem.units), 512))
     ranges = Interval(problem.ranges.lower[None], problem.ranges.upper[None])
-    settings, inherited, steps, rate = exact.start(), problem.offset.new_full((1,), -torch.inf), ROOT_STEPS, 0.3
+    settings, inherited, steps, rate = (
+        exact.start(),
+        problem.offset.new_full((1,), -torch.inf),
+        ROOT_STEPS,
+        0.3,
+    )
     while True:
         goal = progress.goal(clause)
         settings = rough.tuned(cast(ranges, torch.float32), settings, steps, rate, goal)
         lines = problem.lines(ranges)
-        dual = exact.dual(ranges, lines, settings.double().nan_to_num(0.0, 0.0, 0.0).clamp_min(0))
+        dual = exact.dual(ranges, lines, _checked(settings))
         bounds = torch.maximum(dual.bound, inherited)
         if options.attack:
             worst = bounds.topk(min(len(bounds), 8), largest=False).indices
             progress.try_points(expand(problem.region.minimiser(dual.slope[worst])))
         worth, unit = _worth(problem, ranges, lines, dual).max(1)
-        stuck = ~(worth > 0) | (not options.branch)
-        frontier.drop(bounds[stuck])
+        stuck = ~(worth > 0) & ~(bounds > goal)
+        if stuck.any():  # with nothing left to split, only better multipliers can help
+            leaves = Interval(ranges.lower[stuck], ranges.upper[stuck])
+            better = rough.tuned(
+                cast(leaves, torch.float32), settings[stuck], LEAF_STEPS, 0.1, goal
+            )
+            last = exact.dual(leaves, problem.lines(leaves), _checked(better)).bound
+            frontier.drop(torch.maximum(last, bounds[stuck]))
         if not stuck.all():
-            frontier.push(bounds[~stuck], select((ranges.lower, ranges.upper, settings, unit), ~stuck), goal)
+            frontier.push(
+                bounds[~stuck], select((ranges.lower, ranges.upper, settings, unit), ~stuck), goal
+            )
         progress.domains += len(bounds)
         progress.certify(clause, frontier.bound)
         if not frontier.size or frontier.bound > goal or deadline.remaining <= 0:
@@ -164,33 +178,24 @@ def split_units(
         settings, inherited, steps, rate = settings.repeat(2, 1), inherited.repeat(2), STEPS, 0.15
 
 
+def _checked(settings: Tensor) -> Tensor:
+    return settings.double().nan_to_num(0.0, 0.0, 0.0).clamp_min(0)
+
+
 def _worth(problem: Condensed, ranges: Interval, lines: list[Lines], dual: Dual) -> Tensor:
-    """For each unit, the gap between its lines at the relaxed optimum, times its weight."""
-    point = problem.region.minimiser(dual.slope).reshape(len(dual.slope), -1)
-    arguments = point @ problem.on_input.T + problem.shift - dual.pull.sign() * problem.noise
-    worth = []
+    """What each unit's line gives up at its split point. It is 0 where the lines are exact."""
+    cuts, worth = problem.split_points(ranges), []
     for stage, own in zip(problem.stages, lines, strict=True):
-        weight, box = dual.weight[:, stage.span], part(ranges, stage.span)
-        _, gap = own.band
-        height = gap.upper - gap.lower
-        bottom, top = own.pick(weight, None), None
-        del bottom, top
-        open_ = height > 1e-9 * box.magnitude + 2.0**-100
-        concave = _concavity(stage, box, own, weight)
-        worth.append(open_ * (concave + 1e-3 * weight.abs() * height + TINY))
-    del arguments
-    return torch.cat(worth, 1)
-
-
-def _concavity(stage, box, lines, weight):
-    cut = stage.op.split_point(box)
-    slope, intercept = lines.pick(weight, None)
-    return weight * (stage.op.evaluate(cut) - slope * cut - intercept)
+        weight, cut = dual.weight[:, stage.span], cuts[:, stage.span]
+        slope, intercept = own.pick(weight, None)
+        loss = weight * (stage.op.evaluate(cut) - slope * cut - intercept)
+        height = own.gap(part(ranges, stage.span))
+        worth.append((height > 0) * (loss + 1e-3 * weight.abs() * height + TINY))
+    return torch.cat(worth, 1).nan_to_num(0.0)
 
 
 def _halves(problem: Condensed, ranges: Interval, unit: Tensor) -> Interval:
-    cuts = torch.cat([s.op.split_point(part(ranges, s.span)) for s in problem.stages], 1)
-    cut = cuts.gather(1, unit[:, None])
+    cut = problem.split_points(ranges).gather(1, unit[:, None])
     return Interval(
         torch.cat([ranges.lower, ranges.lower.scatter(1, unit[:, None], cut)]),
         torch.cat([ranges.upper.scatter(1, unit[:, None], cut), ranges.upper]),

@@ -1,0 +1,228 @@
+"""Branch and bound on the input, for regions in which few entries move."""
+
+import math
+from dataclasses import dataclass, replace
+
+import torch
+from torch import Tensor
+
+from tightmax.core.input_set import InputSet
+from tightmax.core.interval import Interval
+from tightmax.core.options import Deadline, Options
+from tightmax.core.rounding import TINY, gamma, round_down, round_up
+from tightmax.engines.backward import Enclosure, Record, Transposed, lower_plane
+from tightmax.engines.forward import Effort, enclose
+from tightmax.engines.lanes import Lanes
+from tightmax.ops.elementwise import Elementwise
+from tightmax.ops.nonlinear import unit_rows
+from tightmax.search.frontier import Frontier, select
+from tightmax.search.problem import Progress
+
+MAX_FREE_INPUTS = 16
+# Numbers in the largest tensor of one batch.
+BATCH = 2**19
+
+
+def free_entries(region: InputSet) -> Tensor:
+    return (region.inner.lower < region.inner.upper).flatten().nonzero()[:, 0]
+
+
+def suits(region: InputSet) -> bool:
+    return region.balls is None and 0 < len(free_entries(region)) <= MAX_FREE_INPUTS
+
+
+@dataclass(frozen=True)
+class _Planes:
+    """`slope·x + offset` on the free entries, for R rows in each of D boxes: (R, D, F) and (R, D)."""
+
+    slope: Tensor
+    offset: Tensor
+
+    def least(self, boxes: Interval) -> Tensor:
+        terms = torch.minimum(self.slope * boxes.lower, self.slope * boxes.upper)
+        sizes = terms.abs().sum(-1) + self.offset.abs()
+        found = terms.sum(-1) + self.offset - gamma(terms.shape[-1] + 1) * sizes - TINY
+        return torch.where(found.isfinite(), found, -math.inf)
+
+
+class _Boxes:
+    """Bounds on parts of the region, given as ranges (D, F) of its free entries."""
+
+    def __init__(self, root: Enclosure, options: Options, deadline: Deadline) -> None:
+        self.root, self.options, self.deadline = root, options, deadline
+        self.free = free_entries(root.region)
+        whole, nodes = root.region.box, root.graph.nodes
+        self._fixed = torch.ones_like(whole.lower).flatten().index_fill(0, self.free, 0)
+        self._lanes = Lanes.of(root.graph, self.free.device)
+        curved = [v for v, r in enumerate(root.relaxations, 1) if not isinstance(r, Transposed)]
+        # Lines can be drawn for many boxes at once. Other relaxations need a pass for each box.
+        self.batched = all(isinstance(nodes[v - 1].op, Elementwise) for v in curved)
+        self.layers = curved if self.batched else []
+
+    def start(self) -> tuple[Tensor, ...]:
+        """The ends of the whole box, and then those of each layer's argument."""
+        box = self.root.region.box
+        ranges = [self.root.boxes[self.root.graph.nodes[v - 1].inputs[0]] for v in self.layers]
+        ends = (end[None] for known in ranges for end in (known.lower, known.upper))
+        return box.lower.flatten()[None, self.free], box.upper.flatten()[None, self.free], *ends
+
+    def inputs(self, points: Tensor, rest: Tensor) -> Tensor:
+        full = rest.flatten().repeat(len(points), 1).index_copy(1, self.free, points)
+        return full.reshape(len(points), *rest.shape)
+
+    def planes(
+        self, enclosure: Enclosure, value: int, rows: Tensor, record: Record | None = None
+    ) -> _Planes:
+        """For weights (R, D, ...) on one value."""
+        slope, offset = lower_plane(enclosure, {value: rows.flatten(0, 1)}, None, record)
+        slope = slope.reshape(len(slope), -1)
+        if len(self.free) < slope.shape[1]:
+            region = self.root.region
+            rest = region.minimum((slope * self._fixed).reshape(-1, *region.centre.shape))
+            slope, offset = slope[:, self.free], round_down(offset + rest)
+        return _Planes(slope.unflatten(0, rows.shape[:2]), offset.reshape(rows.shape[:2]))
+
+    def bound(self, boxes: Interval, ends: list[Tensor]) -> tuple[_Planes, Tensor, list[Tensor]]:
+        """The output's planes, the slack (R, D, F) that each entry causes, and narrower `ends`."""
+        graph, relaxations = self.root.graph, list(self.root.relaxations)
+        output = len(graph.nodes)
+        eye = torch.eye(graph.output_shape[0], dtype=torch.float64, device=self.free.device)
+        if not self.batched:
+            found = [self._alone(*pair, eye) for pair in zip(boxes.lower, boxes.upper, strict=True)]
+            slope = torch.cat([plane.slope for plane in found], 1)
+            offset = torch.cat([plane.offset for plane in found], 1)
+            whole = self.start()
+            shares = (boxes.upper - boxes.lower) / (whole[1] - whole[0])
+            return _Planes(slope, offset), shares.expand_as(slope), []
+        width, narrowed, causes = boxes.upper - boxes.lower, [], {}
+        for value, lower, upper in zip(self.layers, ends[::2], ends[1::2], strict=True):
+            self.deadline.check()
+            node = graph.nodes[value - 1]
+            assert isinstance(node.op, Elementwise)
+            enclosure = replace(self.root, relaxations=tuple(relaxations))
+            known, chosen, slopes = self._narrowed(enclosure, value, Interval(lower, upper), boxes)
+            lines = relaxations[value - 1] = node.op.lines(known, lower[0].numel())
+            spans = slopes * width
+            spans = spans / (spans.sum(-1, keepdim=True) + TINY)
+            causes[value] = (
+                chosen,
+                spans * lines.gap(known).flatten(1).gather(1, chosen).T[..., None],
+            )
+            narrowed += [known.lower, known.upper]
+        record, rows = Record(), eye[:, None].expand(-1, len(width), -1)
+        planes = self.planes(
+            replace(self.root, relaxations=tuple(relaxations)), output, rows, record
+        )
+        slack = 1e-3 * planes.slope.abs() * width
+        for value, (chosen, spans) in causes.items():
+            weights = record.weights[value].reshape(*rows.shape[:2], -1).abs()
+            weights = weights.gather(2, chosen.expand(len(rows), -1, -1))
+            slack = slack + torch.einsum("rdk,kdf->rdf", weights, spans)
+        return planes, slack, narrowed
+
+    def _narrowed(
+        self, enclosure: Enclosure, value: int, known: Interval, boxes: Interval
+    ) -> tuple[Interval, Tensor, Tensor]:
+        """New ranges for the loosest entries of a layer; which those are (D, k); their slopes."""
+        node = enclosure.graph.nodes[value - 1]
+        assert isinstance(node.op, Elementwise)
+        gaps = node.op.lines(known, 1).gap(known).flatten(1)
+        # Most boxes get all of their inexact entries, and no few boxes set the size for all.
+        counts = (gaps > 0).sum(1).double()
+        chosen = gaps.topk(max(1, int(counts.quantile(0.9))), 1).indices
+        rows = unit_rows(chosen.T.flatten(), known.lower[0]).unflatten(0, chosen.T.shape)
+        planes = self.planes(enclosure, node.inputs[0], torch.cat([rows, -rows]))
+        below, above = planes.least(boxes).chunk(2)
+        lower = known.lower.flatten(1).scatter_reduce(1, chosen, below.T, "amax")
+        upper = known.upper.flatten(1).scatter_reduce(1, chosen, -above.T, "amin")
+        found = Interval(lower.reshape(known.lower.shape), upper.reshape(known.lower.shape))
+        return found, chosen, planes.slope.abs().unflatten(0, (2, -1)).sum(0)
+
+    def _alone(self, lower: Tensor, upper: Tensor, eye: Tensor) -> _Planes:
+        root, whole = self.root, self.root.region.box
+        box = Interval(
+            self.inputs(lower[None], whole.lower)[0], self.inputs(upper[None], whole.upper)[0]
+        )
+        region = InputSet(box, box)
+        own = enclose(
+            root.graph, region, self.options, Effort(), self.deadline, self._lanes, root.boxes
+        )
+        planes = self.planes(own, len(root.graph.nodes), eye[:, None])
+        flat = own.boxes[-1].lower[:, None]
+        sloped = planes.least(Interval(lower, upper)) >= flat
+        return _Planes(
+            torch.where(sloped[..., None], planes.slope, 0.0),
+            torch.where(sloped, planes.offset, flat),
+        )
+
+
+@torch.no_grad()
+def split_inputs(root: Enclosure, progress: Progress, options: Options, deadline: Deadline) -> None:
+    """Raise the bounds of all open clauses until they pass their goals, or the deadline comes."""
+    clauses, parts = progress.open, _Boxes(root, options, deadline)
+    members, frontier = progress.members[clauses], Frontier(options.memory * 1e9 / 2)
+    lower, upper, *ends = parts.start()
+    inherited = lower.new_full((1,), -math.inf)
+    widest = max(box.lower.numel() for box in root.boxes)
+    batch = max(2, min(BATCH // (widest * min(widest, 64)), 256)) if parts.batched else 2
+    while True:
+        goal = max(progress.goal(clause) for clause in clauses)
+        boxes = Interval(lower, upper)
+        planes, slack, ends = parts.bound(boxes, ends)
+        each, place = planes.least(boxes)[members].max(1)
+        bounds, worst = each.min(0)
+        bounds = torch.maximum(bounds, inherited)
+        columns = torch.arange(len(bounds), device=bounds.device)
+        row = members[worst, place[worst, columns]]
+        if options.attack:
+            corners = torch.where(planes.slope[row, columns] > 0, lower, upper)
+            inner = root.region.inner
+            points = parts.inputs(torch.cat([corners, boxes.midpoint]), inner.lower)
+            progress.try_points(root.region.project(points))
+
+        level = goal + 1e-9 * (1 + abs(goal))
+        left = _clipped(_Planes(planes.slope[members], planes.offset[members]), boxes, level)
+        clipped = ((left.lower > lower) | (left.upper < upper)).any(1)
+        frontier.drop(bounds[clipped].clamp_min(level))
+        bounds = torch.where((left.lower > left.upper).any(1), bounds.clamp_min(level), bounds)
+        shrunk = (left.upper - left.lower) / (upper - lower + TINY)
+        splittable = (left.lower < left.midpoint) & (left.midpoint < left.upper)
+        worth, entry = ((slack[row, columns].nan_to_num(0) * shrunk + TINY) * splittable).max(1)
+        stuck = ~(worth > 0)
+        frontier.drop(bounds[stuck])
+        if not stuck.all():
+            frontier.push(
+                bounds[~stuck], select((entry, left.lower, left.upper, *ends), ~stuck), goal
+            )
+        progress.domains += len(bounds)
+        for clause in clauses:
+            progress.certify(clause, frontier.bound)
+        if not frontier.size or frontier.bound > goal or deadline.remaining <= 0:
+            return
+        inherited, (entry, lower, upper, *ends) = frontier.pop(batch)
+        cut = Interval(lower, upper).midpoint.gather(1, entry[:, None])
+        lower = torch.cat([lower, lower.scatter(1, entry[:, None], cut)])
+        upper = torch.cat([upper.scatter(1, entry[:, None], cut), upper])
+        inherited, ends = inherited.repeat(2), [torch.cat([end, end]) for end in ends]
+
+
+def _clipped(planes: _Planes, boxes: Interval, level: float) -> Interval:
+    """Smaller boxes, outside which every clause has a plane (clauses, rows, D) above `level`.
+
+    A box that holds no other point comes back with a lower end above its upper end.
+    """
+    clauses = len(planes.slope)
+    lower, upper = boxes.lower.repeat(clauses, 1, 1, 1), boxes.upper.repeat(clauses, 1, 1, 1)
+    empty = torch.zeros_like(lower[..., :1], dtype=torch.bool)
+    for _ in range(1 if planes.slope.shape[1] == 1 else 3):
+        room = round_up(level - planes.least(Interval(lower, upper)))[..., None]
+        empty = empty | (room < 0).any(1, keepdim=True)
+        # From the plane's lowest corner, one entry alone can use up the room.
+        reach = round_up(room / planes.slope.abs())
+        top = torch.where(planes.slope > 0, round_up(lower + reach), math.inf)
+        bottom = torch.where(planes.slope < 0, round_down(upper - reach), -math.inf)
+        lower = torch.fmax(lower, bottom.amax(1, keepdim=True))
+        upper = torch.fmin(upper, top.amin(1, keepdim=True))
+        empty = empty | (lower > upper).any(-1, keepdim=True)
+    lower, upper = lower.masked_fill(empty, math.inf), upper.masked_fill(empty, -math.inf)
+    return Interval(lower.amin((0, 1)), upper.amax((0, 1)))

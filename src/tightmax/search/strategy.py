@@ -1,0 +1,189 @@
+"""The order in which the search tries things: cheap steps first, and each at rising effort."""
+
+import contextlib
+import time
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from tightmax.core.options import Deadline, Options, OutOfTime
+from tightmax.engines.backward import Enclosure, lower_bounds
+from tightmax.engines.forward import Effort, enclose
+from tightmax.engines.intervals import Undefined, interval_bounds
+from tightmax.engines.lanes import Lanes
+from tightmax.engines.tuning import tuned_positions
+from tightmax.ops.nonlinear import unit_rows
+from tightmax.search import input_splitting
+from tightmax.search.attack import attack
+from tightmax.search.condensed import Condensed
+from tightmax.search.condensing import condense
+from tightmax.search.moments import choose_certificate
+from tightmax.search.monotone import fix_monotone_inputs
+from tightmax.search.problem import Problem, Progress, Refuted
+from tightmax.search.semidefinite import Lifted, certified_bound
+from tightmax.search.unit_splitting import split_units
+
+
+@dataclass(frozen=True)
+class Round:
+    """One pass of every step. Without `units`, it ends at the bounds on the whole region."""
+
+    effort: Effort
+    tuning_steps: int
+    attack_starts: int
+    attack_steps: int
+    units: int = 0
+    certificate_steps: int = 0
+    branching_seconds: float = 0.0
+
+
+ROUNDS = (
+    Round(Effort(1e6), 8, 1, 8),
+    Round(Effort(1e9, 1e8), 20, 2, 20, 500, 50, 0.3),
+    Round(Effort(1e9, 1e9, 5), 40, 8, 40, 1200, 100, 3),
+    Round(Effort(1e9, 1e10, 20), 100, 32, 100, 2500, 200, float("inf")),
+)
+
+
+def solve(
+    problem: Problem, options: Options, deadline: Deadline, rounds: tuple[Round, ...] = ROUNDS
+) -> Progress:
+    """Search until every clause is settled, one is refuted, or nothing more can be done."""
+    progress = Progress(problem)
+    try:
+        with torch.no_grad():
+            _Search(progress, options, deadline).run(rounds)
+    except Refuted:
+        pass
+    except OutOfTime:
+        progress.timed_out = True
+    except Exception as error:  # what was certified before still stands, and nothing else does
+        progress.obstacle = f"the search failed ({type(error).__name__}: {error})"
+    return progress
+
+
+class _Search:
+    def __init__(self, progress: Progress, options: Options, deadline: Deadline) -> None:
+        self.progress, self.options, self.deadline = progress, options, deadline
+        self.graph, self.region = progress.problem.graph, progress.problem.region
+        self.lanes = Lanes.of(self.graph, self.region.centre.device)
+        self.tuned: tuple[Tensor, dict[int, Tensor]]  # the latest rows, and their positions
+
+    def run(self, rounds: tuple[Round, ...]) -> None:
+        progress, options = self.progress, self.options
+        self.deadline.check()
+        if options.attack or progress.problem.enough:
+            progress.try_points(self.region.project(self.region.centre[None]))
+        with contextlib.suppress(Undefined):
+            progress.certify_rows(interval_bounds(self.graph, self.region.box).lower)
+        for number, plan in enumerate(rounds):
+            if not progress.open:
+                return
+            enclosure = self._enclose(plan)
+            if progress.open and options.attack:
+                attack(
+                    progress,
+                    plan.attack_starts,
+                    plan.attack_steps,
+                    self.deadline.share(0.2),
+                    number,
+                )
+            if enclosure is None:
+                continue
+            self._tune(enclosure, plan)
+            if not (options.branch and plan.units and progress.open):
+                continue
+            if input_splitting.suits(self.region):
+                self._split_inputs(enclosure, plan)
+            for clause in progress.open:
+                if not self._refine(enclosure, clause, plan) and progress.problem.enough is None:
+                    break  # the hardest clause needs a later round, which will serve them all
+        if progress.open:
+            self.deadline.check()
+
+    def _enclose(self, plan: Round) -> Enclosure | None:
+        progress, earlier = self.progress, self.progress.enclosure
+        known = None if earlier is None else earlier.boxes
+        try:
+            found = enclose(
+                self.graph, self.region, self.options, plan.effort, self.deadline, self.lanes, known
+            )
+        except Undefined as error:
+            progress.obstacle = str(error)
+            return earlier
+        progress.enclosure, progress.obstacle = found, ""
+        progress.certify_rows(found.boxes[-1].lower)
+        for rows in self._open_rows(found):
+            self._certify(rows, lower_bounds(found, self._objective(rows)))
+        return found
+
+    def _tune(self, enclosure: Enclosure, plan: Round) -> None:
+        progress = self.progress
+        for rows in self._open_rows(enclosure):
+            goal = max(map(progress.goal, progress.open), default=0.0)
+            objective = self._objective(rows)
+            positions = tuned_positions(
+                enclosure, objective, plan.tuning_steps, self.deadline, goal
+            )
+            self._certify(rows, lower_bounds(enclosure, objective, positions))
+            self.tuned = rows, positions
+
+    def _open_rows(self, enclosure: Enclosure) -> list[Tensor]:
+        """In batches that fit in memory."""
+        rows = self.progress.members[self.progress.open].unique()
+        return list(rows.split(enclosure.rows_within(self.options))) if len(rows) else []
+
+    def _objective(self, rows: Tensor) -> dict[int, Tensor]:
+        like = self.region.centre.new_zeros(self.graph.output_shape)
+        return {len(self.graph.nodes): unit_rows(rows, like)}
+
+    def _certify(self, rows: Tensor, bounds: Tensor) -> None:
+        everything = bounds.new_full(self.graph.output_shape, -torch.inf)
+        self.progress.certify_rows(everything.index_copy(0, rows, bounds))
+        if self.progress.open:
+            self.deadline.check()
+
+    def _branching_deadline(self, seconds: float) -> Deadline:
+        return Deadline(min(self.deadline.moment, time.monotonic() + seconds))
+
+    def _split_inputs(self, enclosure: Enclosure, plan: Round) -> None:
+        with contextlib.suppress(OutOfTime, Undefined):
+            until = self._branching_deadline(10 * plan.branching_seconds)
+            input_splitting.split_inputs(enclosure, self.progress, self.options, until)
+
+    def _refine(self, enclosure: Enclosure, clause: int, plan: Round) -> bool:
+        """Work on one clause's condensed problem. Returns whether that settled it."""
+        progress = self.progress
+        self.deadline.check()
+        rows = progress.members[clause].unique()
+        objective = self._objective(rows)
+        tuned_rows, positions = self.tuned
+        if torch.isin(rows, tuned_rows).all():
+            places = torch.searchsorted(tuned_rows, rows)
+            positions = {value: position[places] for value, position in positions.items()}
+        else:
+            positions = tuned_positions(enclosure, objective, plan.tuning_steps, self.deadline)
+        units = min(plan.units, int(self.options.memory * 1e9 / 100 / self.region.centre.numel()))
+        problem = condense(enclosure, objective, positions, units, self.deadline)
+        if problem is None:
+            return False
+        problem, expand = _simplest(problem).without_fixed_inputs()
+        if len(rows) == 1:
+            lifted = Lifted.of(problem)
+            choice = choose_certificate(lifted, plan.certificate_steps, self.deadline)
+            progress.certify(clause, certified_bound(lifted, choice))
+        if not progress.is_settled(clause):
+            self.deadline.check()
+            until = self._branching_deadline(plan.branching_seconds)
+            split_units(problem, expand, progress, clause, self.options, until)
+        return progress.is_settled(clause)
+
+
+def _simplest(problem: Condensed) -> Condensed:
+    """With its monotone inputs fixed, if that is most of them. Otherwise the ranges suffer."""
+    if len(problem.offset) > 1 or problem.region.balls is not None:
+        return problem
+    fixed = fix_monotone_inputs(problem)
+    before, after = (len(input_splitting.free_entries(p.region)) for p in (problem, fixed))
+    return fixed if after < before / 2 else problem

@@ -1,0 +1,90 @@
+"""Adding nodes to a network's graph, so that its output is the quantity to bound."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from fractions import Fraction
+
+import torch
+
+from tightmax.core.constant import Constant
+from tightmax.core.graph import Graph, Node, Shape
+from tightmax.core.rounding import TINY, gamma
+from tightmax.errors import InputError
+from tightmax.ops import Add, Dense, Gather, LogSoftmax, Op, Reshape, Scale, Softmax, Sum
+
+# A linear form on flat entries, with exact weights.
+Form = Mapping[int, Fraction]
+# Forms with more entries than this, as a matrix, are gathered term by term instead.
+MAX_DENSE_ENTRIES = 2**20
+NAME = "property"
+
+
+def exact(numbers: Sequence[Fraction], shape: Shape = (-1,)) -> Constant:
+    try:
+        value = torch.tensor([float(number) for number in numbers], dtype=torch.float64)
+    except OverflowError:
+        raise InputError("the property has a number beyond the range of float64") from None
+    value = value.reshape(shape)
+    if all(float(number) == number for number in numbers):
+        return Constant(value)
+    return Constant(value, gamma(1) * value.abs() + TINY)
+
+
+class Extension:
+    """A graph under construction. Methods take and return the numbers of values."""
+
+    def __init__(self, input_shape: Shape) -> None:
+        self.graph = Graph(input_shape, ())
+
+    def include(self, other: Graph) -> int:
+        """Another function of the same input."""
+        start = len(self.graph.nodes)
+        nodes = (replace(n, inputs=tuple(v and v + start for v in n.inputs)) for n in other.nodes)
+        self.graph = replace(self.graph, nodes=(*self.graph.nodes, *nodes))
+        return len(self.graph.nodes) if other.nodes else 0
+
+    def add(self, op: Op, *inputs: int) -> int:
+        zeros = (torch.zeros(0, *self.graph.shape_of(v), dtype=torch.float64) for v in inputs)
+        node = Node(op, inputs, tuple(op.evaluate(*zeros).shape[1:]), NAME)
+        self.graph = replace(self.graph, nodes=(*self.graph.nodes, node))
+        return len(self.graph.nodes)
+
+    def reshape(self, value: int, *shape: int) -> int:
+        source = self.graph.shape_of(value)
+        target = tuple(torch.empty(source, device="meta").reshape(shape).shape)
+        return value if source == target else self.add(Reshape(source, target), value)
+
+    def total(self, values: Sequence[int]) -> int:
+        first, *others = values
+        for other in others:
+            first = self.add(Add(), first, other)
+        return first
+
+    def forms(self, value: int, forms: Sequence[Form]) -> int:
+        """The vector of these linear forms of a value's flat entries."""
+        flat = self.reshape(value, -1)
+        (size,), terms = self.graph.shape_of(flat), max(1, *map(len, forms))
+        padded = [[*form.items(), *[(0, Fraction(0))] * (terms - len(form))] for form in forms]
+        index = torch.tensor([[entry for entry, _ in form] for form in padded])
+        weights = exact([weight for form in padded for _, weight in form], index.shape)
+        if size * len(forms) <= MAX_DENSE_ENTRIES:
+            blank = torch.zeros(len(forms), size, dtype=torch.float64)
+            parts = weights.value, weights.error
+            matrix, error = (p if p is None else blank.scatter_add(1, index, p).T for p in parts)
+            assert matrix is not None
+            return self.add(Dense(Constant(matrix, error)), flat)
+        picked = self.reshape(self.add(Gather(0, index.flatten(), size), flat), *index.shape)
+        return self.reshape(self.add(Sum(1, terms), self.add(Scale(weights), picked)), -1)
+
+
+def split_head(graph: Graph) -> tuple[Graph, Softmax | LogSoftmax | None]:
+    """The graph of the logits, and the softmax over all of them in which it ends, if it does."""
+    last = len(graph.nodes)
+    while last and isinstance(graph.nodes[last - 1].op, Reshape):
+        last = graph.nodes[last - 1].inputs[0]
+    if last:
+        node = graph.nodes[last - 1]
+        plain = isinstance(node.op, LogSoftmax) or getattr(node.op, "keep", True) is None
+        if plain and isinstance(node.op, Softmax | LogSoftmax) and set(node.shape[:-1]) <= {1}:
+            return replace(graph, nodes=graph.nodes[: node.inputs[0]]), node.op
+    return graph, None

@@ -1,0 +1,184 @@
+"""Deciding one property of one network."""
+
+import contextlib
+import math
+import time
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from fractions import Fraction
+from typing import Any
+
+import torch
+
+from tightmax.core.casting import cast
+from tightmax.core.options import Deadline, Options
+from tightmax.core.properties import Inequality
+from tightmax.core.results import Margin, Result, Verdict
+from tightmax.engines.intervals import Undefined, interval_bounds
+from tightmax.search.problem import Problem, Progress, Witness
+from tightmax.search.strategy import solve
+from tightmax.tasks import questions
+from tightmax.tasks.margins import Rows, is_impossible
+from tightmax.tasks.questions import Question
+
+# Stands for an empty clause, which always holds.
+_ALWAYS = Inequality({}, {}, Fraction(1))
+
+
+@dataclass(frozen=True)
+class Answer:
+    """What the search made of one question."""
+
+    proved: bool
+    margins: tuple[Margin, ...]
+    witness: Witness | None = None
+    timed_out: bool = False
+    obstacle: str = ""
+
+
+def verify(
+    net: Any,
+    spec: Any,
+    label: Any = None,
+    *,
+    at_least: float | None = None,
+    timeout: float | None = 60,
+    **options: Any,
+) -> Result:
+    """Prove a property for every input of a region, or find an input that breaks it.
+
+    Args:
+        net: A network from `load`, or the path of an ONNX file.
+        spec: A `Box` or a `Ball`, with a `label`; or the path of a VNN-LIB file.
+        label: The class whose output must stay above all others.
+        at_least: Check instead that the label's output, such as its probability, keeps this value.
+        timeout: Seconds after which the verdict is `unknown`.
+        options: `softmax`, `attack`, `branch`, `device` and `memory`.
+    """
+    started, deadline = time.monotonic(), Deadline.after(timeout)
+    chosen, net = questions.checked_options(**options), questions.as_network(net)
+    stated = questions.as_property(spec, label if at_least is None else at_least)
+    if stated is None:
+        asked = [questions.about_label(net, spec, label, at_least)]
+    else:
+        asked = list(questions.about_property(net, stated))
+    result = _result(asked, _answers(asked, chosen, deadline))
+    return replace(result, seconds=time.monotonic() - started, notes=stated.notes if stated else ())
+
+
+def _answers(asked: Sequence[Question], options: Options, deadline: Deadline) -> list[Answer]:
+    """With several regions, a first sweep gives each its share of the time, and a second the rest."""
+    answers = [Answer(False, _blank(question), timed_out=True) for question in asked]
+    for portion in (0.3, 1.0) if len(asked) > 1 else (1.0,):
+        waiting = [index for index, found in enumerate(answers) if found.timed_out]
+        for done, index in enumerate(waiting):
+            if deadline.remaining <= 0:
+                return answers
+            share = portion / (len(waiting) - done) if portion < 1 else 1.0
+            answers[index] = answer(asked[index], options, deadline.share(share))
+            if answers[index].witness is not None:
+                return answers
+    return answers
+
+
+def _blank(question: Question) -> tuple[Margin, ...]:
+    return tuple(Margin(name, -math.inf, math.inf) for name in question.names)
+
+
+def as_problem(question: Question, options: Options) -> tuple[Problem, Rows]:
+    """The search's form of a question, on the chosen device."""
+    numbers: dict[int, int] = {}
+    inequalities, clauses = [], []
+    for clause in question.clauses:
+        for row in clause or (_ALWAYS,):
+            if numbers.setdefault(id(row), len(numbers)) == len(inequalities):
+                inequalities.append(row)
+        clauses.append(tuple(numbers[id(row)] for row in clause or (_ALWAYS,)))
+    rows = Rows.of(question.net.graph, inequalities)
+    graph, region = cast((rows.graph, question.region), torch.float64, options.device)
+    return Problem(graph, region, tuple(clauses), question.replay), rows
+
+
+@torch.no_grad()
+def answer(question: Question, options: Options, deadline: Deadline) -> Answer:
+    ruled_out = _ruled_out(question)
+    kept = [index for index, impossible in enumerate(ruled_out) if not impossible]
+    margins = [Margin(name, 0.0, math.inf) for name in question.names]
+    if not kept:
+        return Answer(True, tuple(margins))
+    clauses = tuple(question.clauses[index] for index in kept)
+    problem, rows = as_problem(replace(question, clauses=clauses, names=("",) * len(kept)), options)
+    progress = solve(problem, options, deadline)
+    for index, ends in zip(kept, _margins(progress, rows), strict=True):
+        margins[index] = Margin(question.names[index], *ends)
+    proved = not progress.open and progress.witness is None
+    return Answer(
+        proved,
+        tuple(margins),
+        progress.witness,
+        progress.timed_out and not proved,
+        progress.obstacle,
+    )
+
+
+def _ruled_out(question: Question) -> list[bool]:
+    """Clauses that only just fail, as `Y_0 < 0` does after a ReLU. Rounded bounds cannot show it."""
+    if any(row.strict for clause in question.clauses for row in clause):
+        with contextlib.suppress(Undefined):
+            box = question.region.box
+            ranges = box, interval_bounds(question.net.graph, box)
+            inputs, outputs = ((r.lower.flatten(), r.upper.flatten()) for r in ranges)
+            return [
+                any(row.strict and is_impossible(row, inputs, outputs) for row in clause)
+                for clause in question.clauses
+            ]
+    return [False] * len(question.clauses)
+
+
+def _margins(progress: Progress, rows: Rows) -> list[tuple[float, float]]:
+    """Each clause's certified and attacked margin, in the units of the network's output."""
+    clauses, attacked = progress.problem.clauses, progress.attacked.cpu()
+    if rows.anchors:
+        values = rows.direct.evaluate(progress.worst.cpu()).gather(1, progress.members.cpu())
+        attacked = torch.where(attacked < math.inf, values.amax(1), math.inf)
+    return [
+        (rows.direct_bound(clause, bound, progress.enclosure), reached)
+        for clause, bound, reached in zip(
+            clauses, progress.certified, attacked.tolist(), strict=True
+        )
+    ]
+
+
+def _result(asked: Sequence[Question], answers: Sequence[Answer]) -> Result:
+    margins = tuple(margin for found in answers for margin in found.margins)
+    worst = min(margins, key=lambda margin: margin.certified, default=None)
+    if worst is None:
+        return Result(Verdict.PROVED, "No input meets the property's constraints.", math.inf)
+    base = Result(Verdict.UNKNOWN, "", worst.certified, margins=margins)
+    for question, found in zip(asked, answers, strict=True):
+        if (witness := found.witness) is not None:
+            reason = (
+                f"An input in the region gives {question.broken_by(witness)}. "
+                "It was replayed on the original model."
+            )
+            evidence = {"counterexample": witness.input, "output": witness.output}
+            return replace(base, verdict=Verdict.REFUTED, reason=reason, **evidence)
+    if all(found.proved for found in answers):
+        reason = f"No input in the region breaks the property: the margin is at least {_below(worst.certified)}."
+        return replace(base, verdict=Verdict.PROVED, reason=reason)
+    timed_out = any(found.timed_out for found in answers)
+    obstacle = next((found.obstacle for found in answers if found.obstacle), "")
+    cause = obstacle or ("the time ran out" if timed_out else "the bounds are not tight enough")
+    reason = f"{cause[0].upper()}{cause[1:]}. "
+    if math.isfinite(worst.certified):
+        reason += f"The bound against {worst.name} is {_below(worst.certified)}, and a proof needs it above 0."
+    else:
+        reason += "No finite bound was reached."
+    if math.isfinite(worst.attacked):
+        reason += f" The attack got no lower than {worst.attacked:.4g}."
+    return replace(base, reason=reason, timed_out=timed_out)
+
+
+def _below(number: float) -> str:
+    """Four digits that do not round a lower bound up."""
+    return f"{number - 5e-4 * abs(number):.4g}"
