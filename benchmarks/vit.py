@@ -92,7 +92,7 @@ def tabulate(args, rows, total):
         (
             "Every published proof of alpha-beta-CROWN is matched at 100 s",
             f"missed {', '.join(missed) or 'none'}",
-            not missed if timeout >= 100 or not missed else None,
+            (False if timeout >= 100 else None) if missed else (len(rows) == total or None),
         ),
         ("On those, a median of at least 10 times less time", speedup, speedup >= 10),
     ]
