@@ -56,7 +56,7 @@ def scores(
     bars = right.barh(range(len(shares)), shares, color=colours)
     right.bar_label(bars, [numbers.probability(p, 3) for p in shares], padding=3, fontsize="small")
     left.axvline(0, color=palette.INK, linewidth=0.8)
-    left.use_sticky_edges = False
+    left.use_sticky_edges = not (values < 0).any()
     left.margins(x=0.22)
     left.set_yticks(range(len(names)), names, parse_math=False)
     left.set(xlabel="score", ylim=(len(names) - 0.4, -0.6))
@@ -159,7 +159,9 @@ def maps(
     for each in chosen:
         colour, dashes = palette.MAP_STROKES[each.name]
         values = each.gradient(x) if gradient else each(x)[:, 0]
-        ax.plot(lead, values, color=colour, linestyle=(0, dashes), linewidth=2, label=str(each))
+        ax.plot(
+            lead, values, color=colour, dashes=dashes or (None, None), linewidth=2, label=str(each)
+        )
     ax.set(xlabel=f"lead $x_0 - x_1$, with $x_1$ = {other:g}", ylabel="$p_0$")
     if gradient:
         ax.set(yscale="log", ylabel=r"gradient $\Vert\partial p/\partial x\Vert$")
@@ -247,6 +249,7 @@ def _field(
         ax.view_init(25, -115)
         ax.set_box_aspect(None, zoom=0.88)
         ax.set_zlabel(label)
+        ax.locator_params(nbins=4)
     else:
         filled = ax.contourf(x[..., 0], x[..., 1], values, levels=10, cmap=colours)
         ax.figure.colorbar(filled, cax=ax.inset_axes((1.04, 0, 0.05, 1)), label=label)

@@ -54,9 +54,13 @@ def parse_scores(text: str, source: str = "the scores") -> ScoreList:
     """Numbers or `label=number` pairs, a printed list, dict, array or tensor, or a small table."""
     text = "\n".join("" if line.lstrip().startswith("#") else line for line in text.split("\n"))
     body = _WRAPPER.sub("", text.strip())
-    if body[:1] in ("[", "(", "{") and not re.match(r"\S+?[\])}][,;\t=:]\s*[^\s\[({dgrs]", body):
+    if body.startswith(("[", "(", "{")) and body.rstrip(",").endswith(("]", ")", "}")):
         return _from_literal(body, source)
-    lines = [(n, line.strip(" ")) for n, line in enumerate(text.split("\n"), 1) if line.strip()]
+    lines = [
+        (n, line.strip(" ").rstrip(","))
+        for n, line in enumerate(text.split("\n"), 1)
+        if line.strip()
+    ]
     if len(lines) > 1 or re.search("[;\t]", text):
         return _from_table(lines, source)
     if len(text.split()) > 1 and (match := _COMMA_INSIDE.search(text)):
@@ -155,7 +159,8 @@ def _from_table(lines: list[tuple[int, str]], source: str) -> ScoreList:
             return _from_column(rows[index + 1 :], named[0], len(cells), source)
     (_, above), (line, below) = rows[-2:]
     titles = all(len(cells) == 1 and not _numeric(cells[0]) for _, cells in rows[:-2])
-    if titles and len(above) == len(below) > 1 and not any(map(_numeric, above)):
+    labelled = len(above) == len(below) > 1 and not any(map(_numeric, above))
+    if titles and labelled and _numeric(below[0]):
         scores = [_score(cell, f"{source}, line {line}") for cell in below]
         return ScoreList(np.array(scores), tuple(above))
     for line, cells in rows:

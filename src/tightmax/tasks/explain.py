@@ -87,7 +87,7 @@ class Explanation:
         return len(others), float(others.sum())
 
     def _repr_html_(self) -> str:
-        from tightmax.visual.notebook import display
+        from tightmax.visual.report import display
 
         return display(self)
 
@@ -182,7 +182,7 @@ def _trial(x: np.ndarray, truth: np.ndarray, shift: float, temperature: float, n
         spare = simplex.logsumexp(x - x.max(), temperature=temperature) - math.log(limits.max)
         safe = x.max() + temperature * np.array([spare, -math.log(limits.smallest_normal)])
     error, fits = float(np.abs(p - truth).max()), np.isfinite(stored.max())
-    if error <= 16 * float(limits.eps) * truth.max():
+    if error <= max(16 * float(limits.eps), 1e-5) * truth.max():
         outcome, cause = Outcome.CORRECT, ""
     elif not fits:
         outcome, cause = Outcome.OVERFLOW, "the scores themselves do not fit"
@@ -190,10 +190,10 @@ def _trial(x: np.ndarray, truth: np.ndarray, shift: float, temperature: float, n
         culprit = "the sum" if np.isfinite(terms).all() else "exp"
         outcome, cause = Outcome.OVERFLOW, f"{culprit} passes {limits.max:.2g}"
     elif terms.max() < limits.smallest_normal:
-        cause = f"exp loses digits, off by {error:.1g}" if total else "every exp rounds to 0"
+        cause = f"off by {error:.1g}" if total else "every exp rounds to 0"
         outcome = Outcome.UNDERFLOW
     else:
-        outcome, cause = Outcome.INEXACT, f"rounded scores, off by {error:.1g}"
+        outcome, cause = Outcome.INEXACT, f"off by {error:.1g}"
     return Trial(name, shift, p, outcome, cause, error, tuple(safe.tolist()) if fits else None)
 
 

@@ -13,7 +13,7 @@ import numpy as np
 from markupsafe import Markup
 from PIL import Image, ImageColor
 
-from tightmax.visual import numbers, palette, steps
+from tightmax.visual import evidence, numbers, palette, steps
 
 
 def image_address(image: Image.Image, kind: str = "png") -> str:
@@ -40,11 +40,13 @@ def percent(value: float, low: float = 0.0, high: float = 1.0) -> str:
     return f"{0 if math.isnan(share) else 100 * min(max(share, 0), 1):.2f}%"
 
 
-def span(values: Any) -> tuple[float, float]:
-    """The ends of an axis that holds 0 and every finite value."""
+def span(values: Any, padding: float = 0.0) -> tuple[float, float]:
+    """The ends of an axis that holds 0 and every finite value, with a share more at each end."""
     array = np.append(np.asarray(values, dtype=float), 0.0)
     finite = array[np.isfinite(array)]
-    return float(finite.min()), float(finite.max())
+    low, high = float(finite.min()), float(finite.max())
+    spare = padding * (high - low or 1.0)
+    return low - spare, high + spare
 
 
 @cache
@@ -59,8 +61,9 @@ def _environment() -> jinja2.Environment:
     )
     formats = numbers.number, numbers.score, numbers.probability, numbers.bound, numbers.printable
     environment.filters |= {function.__name__: function for function in (*formats, percent)}
+    environment.filters["outcome"] = evidence.outcome
     environment.globals |= {"heat": heat, "span": span, "palette": palette, "steps": steps}
-    environment.globals |= {"zip": zip, "inf": math.inf}
+    environment.globals |= {"zip": zip, "inf": math.inf, "evidence": evidence}
     return environment
 
 

@@ -12,6 +12,7 @@ BELOW, ABOVE = BLUE, VERMILION
 # Ramps of falling lightness, for heat maps.
 BLUES = ("#f7fbff", "#b7d7ec", "#4f9bcb", "#0b5c9c", "#08264d")
 ORANGES = ("#fffaf3", "#fbd3a2", "#ee8d3c", "#b84a02", "#5e2300")
+PURPLES = ("#fdfbfe", "#dccfea", "#a586c6", "#6a3f9b", "#321357")
 GREYS = ("#ffffff", "#11161d")
 DIVERGING = ("#08467c", "#5ba3d0", "#f7f7f7", "#f0a058", "#993d00")
 

@@ -6,11 +6,12 @@ from tightmax.relaxations.api import SoftmaxPlanes
 from tightmax.relaxations.methods import SoftmaxMethod
 from tightmax.simplex import softmax
 from tightmax.visual import palette, sections
-from tightmax.visual.explorer.widgets import Chart, View, box, heading, line, note, output
+from tightmax.visual.explorer.widgets import Chart, View, box, chips, heading, line, note, output
 from tightmax.visual.markup import render
 from tightmax.visual.palette import Stroke
 
 LIMIT = 7
+DIMENSIONS = ("One score moves", "Two scores move")
 QUANTITIES = {"p₀": np.array([1.0, 0, 0]), "p₀ − p₁": np.array([1.0, -1, 0])}
 STROKES = {
     "softmax": Stroke(palette.INK),
@@ -42,10 +43,14 @@ class BoundsView(View):
             "The gap between them is what the proof loses.",
         )
         with self.stage:
+            self.dimensions = chips("Dimensions", DIMENSIONS, DIMENSIONS[0], self.changed)
             with box() as self.flat:
                 self.legend = output()
                 labels = {"axisLabel": {"showMinLabel": False, "showMaxLabel": False}}
-                across, up = {"min": -LIMIT, "max": LIMIT}, {"min": -0.2, "max": 1.2}
+                across, up = (
+                    {"min": -LIMIT, "max": LIMIT},
+                    {"min": -0.25, "max": 1.25, "interval": 0.25},
+                )
                 self.chart = Chart("score x₀, with x₁ = 0", "p₀", across | labels, up | labels)
             self.maps = output()
             self.remark = note()
@@ -55,7 +60,6 @@ class BoundsView(View):
             self.centre.append(self.slider("Centre of x₁", -4, 4, 0.1, 0))
             self.radius.append(self.slider("Radius of x₁", 0.1, 3, 0.1, 1.5))
             self.method = self.choice("Method", list(map(str, SoftmaxMethod)), "joint")
-            self.dimensions = self.choice("Scores that move", ["One", "Two"], "One")
             with box() as self.weighted:
                 self.quantity = self.choice("Bounded quantity", list(QUANTITIES), "p₀")
         with self.details:
@@ -64,7 +68,7 @@ class BoundsView(View):
         self.draw()
 
     def draw(self) -> None:
-        count = 2 if self.dimensions.value == "Two" else 1
+        count = 1 + DIMENSIONS.index(self.dimensions.value)
         for element in (self.centre[1].box, self.radius[1].box, self.weighted, self.maps):
             element.visible = count == 2
         self.flat.visible = count == 1

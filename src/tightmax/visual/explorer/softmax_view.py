@@ -18,8 +18,8 @@ MAX_CLASSES, MAX_SCORE = 10, 1e4
 _STEPS = np.arange(-3.0, 4.0)
 PRESETS = {
     "Equal": (0 * _STEPS + 1, "Equal scores give a uniform result, whatever their value."),
-    "Rising": (0.8 * _STEPS, "Equal steps in the scores give equal ratios: a geometric sequence."),
-    "Falling": (-0.8 * _STEPS, "Each step down divides the probability by the same factor."),
+    "Rising": (_STEPS, "Equal steps in the scores give equal ratios: a geometric sequence."),
+    "Falling": (-_STEPS, "Each step down divides the probability by the same factor."),
     "Parabola ∩": (3 - _STEPS**2 / 2, "A downward parabola gives exactly a sampled Gaussian."),
     "Parabola ∪": (_STEPS**2 / 2 - 2, "An upward parabola sends nearly everything to its ends."),
     "Periodic": (
@@ -27,7 +27,7 @@ PRESETS = {
         "A wave keeps its peaks, and its troughs flatten towards 0.",
     ),
     "Overflow": (
-        100 + 0.8 * _STEPS,
+        100 + _STEPS,
         "Rising, plus 100. The result is the same, but without a shift exp overflows float32.",
     ),
 }
@@ -45,7 +45,7 @@ class SoftmaxView(View):
             self.remark = note()
             with box("step"):
                 with box("caption"):
-                    ui.html("<b>1 · Scores</b><span>x, any real numbers</span>", sanitize=False)
+                    ui.html("<b>1 · Scores</b><span>x</span>", sanitize=False)
                 self.sliders = box("columns sliders")
             self.pipeline = output()
         with self.controls:
