@@ -15,6 +15,8 @@ from tightmax.search.condensed import Condensed
 from tightmax.search.semidefinite import Certificate, Lifted
 
 RANK = 16
+# The weight of a new best reply in the average falls from the first to the second.
+FIRST_RATE, LAST_RATE = 0.5, 0.03
 
 
 @torch.no_grad()
@@ -24,7 +26,6 @@ def choose_certificate(lifted: Lifted, steps: int, deadline: Deadline) -> Certif
     vectors = torch.randn(RANK, matrix.shape[1], generator=torch.Generator().manual_seed(0))
     vectors, weights = _normalised(lifted, vectors.to(matrix))
     weights = torch.zeros_like(weights)
-    heading = torch.zeros_like(vectors)
     feeders = slice(len(lifted.slope), len(lifted.slope) + len(lifted.feeding))
     # Value, tilt and bend per unit of weight, for a positive weight and for a negative one.
     parabolas = centre.new_zeros(3, 2, problem.units)
@@ -34,7 +35,7 @@ def choose_certificate(lifted: Lifted, steps: int, deadline: Deadline) -> Certif
         moved = vectors @ matrix.T
         mean = moved[0]
         value, slope, bend = _best_replies(problem, centre + mean, moved[1:].square().sum(0))
-        rate = 1.0 if step == 0 else RATE * (LAST / RATE) ** (step / steps)
+        rate = 1.0 if step == 0 else FIRST_RATE * (LAST_RATE / FIRST_RATE) ** (step / steps)
         parabolas.lerp_(torch.stack([value, slope - 2 * bend * mean, bend]), rate)
 
         gains = problem.weight[0] * _by_sign(problem.weight[0], value) + problem.gain[0]
@@ -48,13 +49,9 @@ def choose_certificate(lifted: Lifted, steps: int, deadline: Deadline) -> Certif
         pulls[0] += tilt
         gradient = pulls @ matrix
         gradient[0] += lifted.linear_part(prices)
-        weights = _normalised(lifted, gradient)[1] / 2
-        heading.lerp_(gradient, MIX if step else 1.0)
-        vectors = _normalised(lifted, vectors * KEEP - _normalised(lifted, heading)[0])[0]
+        uphill, lengths = _normalised(lifted, gradient)
+        vectors, weights = _normalised(lifted, vectors / 2 - uphill)[0], lengths / 2
     return Certificate(tilt, bend, prices, shares, weights)
-
-
-RATE, LAST, MIX, KEEP = 0.5, 0.02, 0.7, 0.5
 
 
 def _normalised(lifted: Lifted, vectors: Tensor) -> tuple[Tensor, Tensor]:

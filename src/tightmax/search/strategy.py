@@ -27,22 +27,23 @@ from tightmax.search.unit_splitting import split_units
 
 @dataclass(frozen=True)
 class Round:
-    """One pass of every step. Without `units`, it ends at the bounds on the whole region."""
+    """One pass of every step: ranges, attack, tuning, and then each clause's condensed problem."""
 
     effort: Effort
     tuning_steps: int
     attack_starts: int
     attack_steps: int
-    units: int = 0
-    certificate_steps: int = 0
-    branching_seconds: float = 0.0
+    units: int
+    certificate_steps: int
+    branching_seconds: float
+    only_if_monotone: bool = False  # otherwise the next round's ranges are the better buy
 
 
 ROUNDS = (
-    Round(Effort(1e6), 8, 1, 8),
-    Round(Effort(1e9, 1e8), 20, 2, 20, 500, 50, 0.3),
-    Round(Effort(1e9, 1e9, 5), 40, 8, 40, 1200, 100, 3),
-    Round(Effort(1e9, 1e10, 20), 100, 32, 100, 2500, 200, float("inf")),
+    Round(Effort(1e6), 8, 1, 8, 400, 20, 0.2, only_if_monotone=True),
+    Round(Effort(1e9, 1e8), 20, 2, 20, 500, 30, 0.3),
+    Round(Effort(1e9, 1e9, 5), 40, 8, 40, 1200, 40, 2),
+    Round(Effort(1e9, 1e10, 20), 100, 32, 100, 2500, 60, float("inf")),
 )
 
 
@@ -92,9 +93,9 @@ class _Search:
             if enclosure is None:
                 continue
             self._tune(enclosure, plan)
-            if not (options.branch and plan.units and progress.open):
+            if not (options.branch and progress.open):
                 continue
-            if input_splitting.suits(self.region):
+            if input_splitting.suits(self.region) and not plan.only_if_monotone:
                 self._split_inputs(enclosure, plan)
             for clause in progress.open:
                 if not self._refine(enclosure, clause, plan) and progress.problem.enough is None:
@@ -168,7 +169,10 @@ class _Search:
         problem = condense(enclosure, objective, positions, units, self.deadline)
         if problem is None:
             return False
-        problem, expand = _simplest(problem).without_fixed_inputs()
+        fixed = _mostly_fixed(problem)
+        if fixed is None and plan.only_if_monotone:
+            return False
+        problem, expand = (fixed or problem).without_fixed_inputs()
         if len(rows) == 1:
             lifted = Lifted.of(problem)
             choice = choose_certificate(lifted, plan.certificate_steps, self.deadline)
@@ -180,10 +184,10 @@ class _Search:
         return progress.is_settled(clause)
 
 
-def _simplest(problem: Condensed) -> Condensed:
+def _mostly_fixed(problem: Condensed) -> Condensed | None:
     """With its monotone inputs fixed, if that is most of them. Otherwise the ranges suffer."""
     if len(problem.offset) > 1 or problem.region.balls is not None:
-        return problem
+        return None
     fixed = fix_monotone_inputs(problem)
     before, after = (len(input_splitting.free_entries(p.region)) for p in (problem, fixed))
-    return fixed if after < before / 2 else problem
+    return fixed if after < before / 2 else None
