@@ -22,8 +22,10 @@ _EXPORTS = {
     "readers": "load",
     "tasks.bounds": "bounds",
     "tasks.verify": "verify",
+    "tasks.radius": "certified_radius",
     "tasks.certify": "certify",
     "tasks.explain": "explain",
+    "visual.report": "report",
 }
 _HOMES = {name: module for module, names in _EXPORTS.items() for name in names.split()}
 __all__ = list(_HOMES)

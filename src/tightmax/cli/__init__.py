@@ -21,6 +21,7 @@ COMMANDS = (
     "verify",
     "run",
     "certify",
+    "radius",
     "explain",
     "explore",
     "supports",

@@ -5,6 +5,7 @@ import math
 from dataclasses import dataclass
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from tightmax.core.casting import cast
@@ -13,10 +14,13 @@ from tightmax.core.input_set import InputSet
 from tightmax.core.interval import Interval
 from tightmax.core.options import Deadline, Options, OutOfTime
 from tightmax.core.regions import Ball
+from tightmax.engines.backward import lower_bounds
 from tightmax.engines.forward import Effort, enclose
 from tightmax.engines.intervals import Undefined, interval_bounds
-from tightmax.engines.tuning import narrowed
+from tightmax.engines.lanes import Lanes
+from tightmax.engines.tuning import narrowed, tuned_positions
 from tightmax.errors import InputError
+from tightmax.ops.nonlinear import unit_rows
 from tightmax.tasks import questions
 
 # For each `effort`: that of the forward pass, the steps of tuning, and the most work that the
@@ -46,9 +50,7 @@ def bounds(
     best bounds so far come back. An output that cannot be bounded gets infinite ends.
     """
     deadline, chosen = Deadline.after(timeout), questions.checked_options(**options)
-    if effort not in (0, *EFFORTS):
-        raise InputError(f"effort must be 0, 1, 2 or 3, not {effort!r}")
-    net = questions.as_network(net)
+    effort, net = checked_effort(effort), questions.as_network(net)
     graph, inputs = cast((net.graph, questions.as_input_set(region, net)), None, chosen.device)
     found = output_range(graph, inputs, effort, chosen, deadline)
     ends = found.lower.cpu(), found.upper.cpu()
@@ -57,6 +59,31 @@ def bounds(
     if tensors or any(end.requires_grad for end in ends):
         return Bounds(*(end.to(tensors[0].device) if tensors else end for end in ends))
     return Bounds(*(end.numpy() for end in ends))
+
+
+def checked_effort(effort: int) -> int:
+    if effort not in (0, *EFFORTS):
+        raise InputError(f"effort must be 0, 1, 2 or 3, not {effort!r}")
+    return effort
+
+
+def least_outputs(
+    graph: Graph, region: InputSet, effort: int, options: Options, deadline: Deadline, lanes: Lanes
+) -> Tensor:
+    """Lower bounds on a vector of margins. Work stops once they are all above zero."""
+    if not effort:
+        deadline.check()
+        return interval_bounds(graph, region.box).lower
+    forward, steps, _ = EFFORTS[effort]
+    enclosure = enclose(graph, region, options, forward, deadline, lanes)
+    least = enclosure.boxes[-1].lower.nan_to_num(-math.inf, -math.inf, -math.inf)
+    for rows in least.argsort().split(enclosure.rows_within(options)):
+        objective = {len(graph.nodes): unit_rows(rows, least)}
+        least[rows] = torch.fmax(least[rows], lower_bounds(enclosure, objective))
+        if steps and (least[rows] <= 0).any():
+            positions = tuned_positions(enclosure, objective, steps, deadline)
+            least[rows] = torch.fmax(least[rows], lower_bounds(enclosure, objective, positions))
+    return least
 
 
 def output_range(

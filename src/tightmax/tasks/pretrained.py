@@ -20,10 +20,15 @@ MAX_PIXELS = 64_000_000
 IMAGE_FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF")
 
 
+def text_classifier(name: str) -> tuple[Any, Any]:
+    """The tokenizer and the model."""
+    return _load(name, "AutoTokenizer", "AutoModelForSequenceClassification")
+
+
 def text_logits(name: str, sentence: str) -> ScoreList:
     if not sentence.strip():
         raise InputError("Type a sentence first.")
-    tokenizer, model = _load(name, "AutoTokenizer", "AutoModelForSequenceClassification")
+    tokenizer, model = text_classifier(name)
     # RoBERTa and its kin reserve two of their positions.
     limit = min(
         tokenizer.model_max_length, getattr(model.config, "max_position_embeddings", 514) - 2

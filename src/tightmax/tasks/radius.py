@@ -1,0 +1,247 @@
+"""The radius within which a network keeps its class, bracketed from both sides."""
+
+import contextlib
+import math
+import time
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from tightmax.core.casting import cast
+from tightmax.core.graph import Network
+from tightmax.core.input_set import InputSet
+from tightmax.core.options import Deadline, Options, OutOfTime
+from tightmax.core.regions import Ball
+from tightmax.core.rounding import inflate
+from tightmax.engines.intervals import Undefined
+from tightmax.engines.lanes import Lanes
+from tightmax.errors import InputError
+from tightmax.search.attack import attack
+from tightmax.search.problem import Progress, Witness
+from tightmax.tasks import questions
+from tightmax.tasks.bounds import checked_effort, least_outputs
+from tightmax.tasks.verify import as_problem
+
+MAX_PASSES = 40
+ATTACK_ROUNDS, ATTACK_STARTS, ATTACK_STEPS = 12, 4, 10
+
+
+@dataclass(frozen=True, eq=False)
+class Radius:
+    """The class stays `label` on the ball of radius `certified`, and not on that of `attacked`.
+
+    `attacked` is infinite if no attack succeeded. Otherwise it is the distance to `counterexample`,
+    of which the original model made `output`. `passes` counts the bounds that were computed.
+    """
+
+    certified: float
+    attacked: float
+    label: int
+    counterexample: np.ndarray | None = field(default=None, repr=False)
+    output: np.ndarray | None = field(default=None, repr=False)
+    passes: int = 0
+    seconds: float = 0.0
+    timed_out: bool = False
+
+    def _repr_html_(self) -> str:
+        from tightmax.visual.report import display
+
+        return display(self)
+
+
+def certified_radius(
+    net: Any,
+    x: Any,
+    norm: float = 2,
+    where: Any = None,
+    *,
+    label: Any = None,
+    axis: int | None = -1,
+    clip: tuple[Any, Any] | None = None,
+    effort: int = 1,
+    tolerance: float = 0.02,
+    timeout: float | None = 300,
+    **options: Any,
+) -> Radius:
+    """Bracket the largest radius of `Ball(x, radius, norm, where)` on which one class leads.
+
+    Args:
+        net: A network from `load`, or the path of an ONNX file.
+        x, norm, where, axis, clip: As for `Ball`.
+        label: The class that must lead. The default is the one that leads at `x`.
+        effort: Of each bound, as for `bounds`.
+        tolerance: The search stops within this share of the largest radius that the bounds prove.
+        timeout: Seconds after which the bracket so far comes back.
+        options: `softmax`, `attack`, `device` and `memory`.
+    """
+    started, deadline = time.monotonic(), Deadline.after(timeout)
+    chosen, net = questions.checked_options(**options), questions.as_network(net)
+    if not 0 < tolerance < 1:
+        raise InputError(f"tolerance must lie between 0 and 1, not {tolerance}")
+    effort = checked_effort(effort)
+    with torch.no_grad():
+        search = _Search(net, Ball(x, 1.0, norm, where, axis, clip), label, chosen)
+        if chosen.attack:
+            with contextlib.suppress(OutOfTime):
+                search.attack(deadline.share(0.25))
+        start = min(search.linear_radius, search.attacked) / 4
+        bracket = Bracket(search.margin, tolerance, start, search.attacked)
+        with contextlib.suppress(OutOfTime):
+            while bracket.is_open:
+                bracket.record(search.bound(bracket.radius, effort, deadline))
+    witness = search.witness
+    return Radius(
+        bracket.safe,
+        search.attacked,
+        search.label,
+        None if witness is None else witness.input,
+        None if witness is None else witness.output,
+        len(bracket.tried),
+        time.monotonic() - started,
+        bracket.is_open,
+    )
+
+
+@dataclass
+class Bracket:
+    """Closes in on the radius at which a margin, `margin` at radius 0, falls to zero.
+
+    The share of the margin that is lost is nearly a power of the radius, so secant steps on their
+    logarithms need few tries. Bisection takes over where that fails.
+    """
+
+    margin: float
+    tolerance: float
+    radius: float  # the next to try
+    unsafe: float = math.inf
+    tries: int = MAX_PASSES
+    safe: float = 0.0
+    tried: list[tuple[float, float]] = field(default_factory=list)  # log radius, log share lost
+
+    @property
+    def is_open(self) -> bool:
+        wide = self.safe * (1 + self.tolerance) < self.unsafe
+        return wide and self.margin > 0 and len(self.tried) < self.tries
+
+    def record(self, found: float) -> None:
+        """Take in the margin at `radius`."""
+        if 0 < found < math.inf:
+            self.safe = self.radius
+        else:
+            self.unsafe = self.radius
+        lost = 1 - found / self.margin if math.isfinite(found) else math.inf
+        self.tried.append((math.log(self.radius), math.log(max(lost, 1e-9))))
+        self.radius = math.exp(self._next())
+
+    def _next(self) -> float:
+        low = math.log(self.safe) if self.safe else -math.inf
+        high, step = math.log(self.unsafe), math.log1p(self.tolerance)
+        guess, reach = self._secant(), 0.7 * len(self.tried)
+        if not self.safe:
+            return min(max(guess, high - 2 * reach), high - reach / 4)
+        if math.isinf(high):
+            return max(min(guess, low + reach), low + reach / 4)
+        if not low - step < guess < high + step or self._is_stuck():
+            return (low + high) / 2
+        # Landing just across the root from the nearer end closes the bracket.
+        gap = min(0.95 * step, (high - low) / 2)
+        return min(max(guess, low + gap), high - gap)
+
+    def _secant(self) -> float:
+        """Through the two tries nearest to the root, or with a square law through one."""
+        (x, y), *others = sorted(self.tried, key=lambda point: abs(point[1]))
+        slope = (others[0][1] - y) / (others[0][0] - x) if others else 2.0
+        return x - y / (slope if 0.1 < slope < math.inf else 2.0)
+
+    def _is_stuck(self) -> bool:
+        """Whether the last three tries fell on one side."""
+        return len(self.tried) > 2 and len({lost < 0 for _, lost in self.tried[-3:]}) == 1
+
+
+class _Search:
+    """Bounds and attacks on the balls that differ from one ball in their radius."""
+
+    def __init__(self, net: Network, ball: Ball, label: Any, options: Options) -> None:
+        self.ball, self.options = ball, options
+        unit = ball.input_set(net.input_shape)
+        if not (unit.inner.upper > unit.inner.lower).any():
+            raise InputError("nothing can move: where or clip leaves no entry of x free")
+        self.centre = replace(ball, radius=0).input_set(net.input_shape).inner.lower.detach()
+        if label is None:
+            label = net.graph.evaluate(self.centre[None]).argmax()
+        self.label = questions.as_label(label, net)
+        self.question = questions.about_label(net, ball, self.label)
+        problem = as_problem(self.question, options)[0]
+        self.problem = replace(problem, enough=lambda attacked: math.inf)
+        self.lanes = Lanes.of(problem.graph, problem.region.centre.device)
+        self.attacked, self.witness = math.inf, None
+        self.margin, self.linear_radius = self._first_order()
+        if not self.margin > 0:
+            self._replay(self.centre, 0.0)
+
+    def region(self, radius: float) -> InputSet:
+        return replace(self.ball, radius=radius).input_set(self.question.net.input_shape)
+
+    def _on_device(self, radius: float) -> InputSet:
+        return cast(self.region(radius), torch.float64, self.options.device)
+
+    def _first_order(self) -> tuple[float, float]:
+        """The margin at the centre, and the radius at which its tangent falls to zero."""
+        centre = self.centre.to(self.options.device)[None]
+        with torch.enable_grad():
+            margin = self.problem.graph.evaluate(centre.requires_grad_()).min()
+        slope = torch.autograd.grad(margin, centre)[0]
+        fall = float((slope * (centre - self.problem.region.minimiser(slope))).sum())
+        radius = margin.item() / fall if fall > 0 else 1.0
+        return margin.item(), radius if 1e-100 < radius < 1e100 else 1.0
+
+    def bound(self, radius: float, effort: int, deadline: Deadline) -> float:
+        graph, region = self.problem.graph, self._on_device(radius)
+        with contextlib.suppress(Undefined):
+            least = least_outputs(graph, region, effort, self.options, deadline, self.lanes)
+            return float(least.min())
+        return -math.inf
+
+    def attack(self, deadline: Deadline) -> None:
+        """Each round starts from the worst inputs of the one before, scaled to its own radius."""
+        centre = self.centre.to(self.options.device)
+        steps = centre.new_zeros(len(self.problem.clauses), *centre.shape)
+        start = min(self.linear_radius, 1 + float(centre.abs().max()))
+        bracket = Bracket(self.margin, 0.02, start, tries=ATTACK_ROUNDS)
+        while bracket.is_open:
+            deadline.check()
+            radius = bracket.radius
+            progress = Progress(replace(self.problem, region=self._on_device(radius)))
+            progress.worst = progress.problem.region.project(centre + radius * steps)
+            attack(progress, ATTACK_STARTS, ATTACK_STEPS, deadline, len(bracket.tried))
+            steps = (progress.worst - centre) / radius
+            least, clause = progress.attacked.min(0)
+            if least <= 0:
+                self._shorten(progress, progress.worst[clause], radius)
+            bracket.record(float(least))
+
+    def _shorten(self, progress: Progress, point: Tensor, radius: float) -> None:
+        """Replay the nearest inputs on the way to `point` that seem to change the class."""
+        centre = self.centre.to(point)
+        shares = torch.tensor([0.125, 0.25, 0.5, 0.7, 0.85, 0.93, 0.97, 1.0]).to(point)
+        points = centre + shares.reshape(-1, *[1] * centre.dim()) * (point - centre)
+        for candidate in points[progress.margins(points).amin(1) <= 0]:
+            if self._replay(candidate, radius):
+                return
+
+    def _replay(self, point: Tensor, radius: float) -> bool:
+        region = self.region(radius)
+        witness: Witness | None = replace(self.question, region=region).replay(point)
+        if witness is None:
+            return False
+        moves = region.inner.upper > region.inner.lower
+        step = (torch.as_tensor(witness.input).double() - self.centre) * moves
+        balls = region.balls
+        length = (step.abs() if balls is None else balls.lengths(step, balls.norm)).max()
+        distance = min(radius, float(inflate(length, step.numel())))
+        if distance < self.attacked:
+            self.attacked, self.witness = distance, witness
+        return True
