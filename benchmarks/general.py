@@ -28,7 +28,7 @@ def main():
         return reference[entry.model, entry.property]["verdict"]
 
     if args.peer:
-        suite.compare_with_peer(args, instances[:: args.every])
+        suite.compare_with_peer(args, "general", instances[:: args.every])
     if args.no_attack:
         unsafe = [instance for instance in instances if expected(instance) == "sat"]
         rows = suite.verified_rows(args, "general-no-attack", unsafe, attack=False)

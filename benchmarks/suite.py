@@ -5,6 +5,7 @@ import csv
 import math
 import os
 import shlex
+import shutil
 import signal
 import statistics
 import subprocess
@@ -22,7 +23,7 @@ from tightmax.readers.files import read_bytes
 from tightmax.readers.onnx.support import MAX_BYTES
 from tightmax.readers.tables import Instance, read_data
 from tightmax.readers.vnnlib import read_property
-from tightmax.tasks.batch.journal import read_rows
+from tightmax.tasks.batch.journal import key_of, open_journal, read_rows
 from tightmax.tasks.certify import Item, certify
 from tightmax.tasks.run import Row, run_instances
 
@@ -110,7 +111,7 @@ def print_table(title: str, header: list[str], rows: list[list[object]]) -> None
     print(f"\n## {title}\n")
     for row in (header, ["---"] * len(header), *rows):
         cells = (f"{cell:.4g}" if isinstance(cell, float) else str(cell) for cell in row)
-        print(f"| {' | '.join(cells)} |", flush=True)
+        print(f"| {' | '.join('' if cell == 'nan' else cell for cell in cells)} |", flush=True)
 
 
 def finish(targets: list[tuple[str, object, bool | None]]) -> None:
@@ -134,9 +135,14 @@ def limit_targets(rows: list[Row]) -> list[tuple[str, object, bool | None]]:
 
 @dataclass(frozen=True)
 class Process:
+    model: str
+    property: str
     verdict: str
     seconds: float
     peak_mb: int
+
+    def figures(self) -> list[object]:
+        return [self.verdict, self.seconds, self.peak_mb]
 
 
 def time_process(command: list[str], instance: Instance, timeout: float, options=()) -> Process:
@@ -153,6 +159,7 @@ def time_process(command: list[str], instance: Instance, timeout: float, options
                 [*command, *query, *options],
                 stdout=output,
                 stderr=subprocess.DEVNULL,
+                cwd=folder,  # for whatever else a tool writes
                 start_new_session=True,
             )
             timer = threading.Timer(2 * timeout + 30, os.killpg, (process.pid, signal.SIGKILL))
@@ -166,22 +173,46 @@ def time_process(command: list[str], instance: Instance, timeout: float, options
                 timer.cancel()
         seconds = time.monotonic() - started
         first_line = log.read_text().partition("\n")[0].strip()
-    return Process(first_line[:20] or "no answer", seconds, usage.ru_maxrss // 1024)
+    figures = first_line[:20] or "no answer", round(seconds, 2), usage.ru_maxrss // 1024
+    return Process(instance.model, instance.property, *figures)
 
 
-def compare_with_peer(args: argparse.Namespace, instances: list[Instance]) -> None:
-    """Both tools on each instance, one process at a time."""
-    rows, clashes, totals = [], 0, np.zeros(2, dtype=int)
-    for instance in instances:
-        ours = time_process(TIGHTMAX, instance, args.timeout)
-        options = shlex.split(args.peer_options)
-        theirs = time_process(shlex.split(args.peer), instance, args.timeout, options)
-        clashes += {ours.verdict, theirs.verdict} == set(DECIDED)
-        totals += [ours.verdict in DECIDED, theirs.verdict in DECIDED]
-        names = [Path(instance.model).stem, Path(instance.property).stem]
-        rows.append([*names, *vars(ours).values(), *vars(theirs).values()])
-        print(*rows[-1], file=sys.stderr, flush=True)
-    rows.append(["Decided", "", totals[0], "", "", totals[1], "", ""])
+def timed_processes(
+    path: Path, command: list[str], instances: list[Instance], timeout: float, options, keep: bool
+) -> list[Process]:
+    """One process at a time. With `keep`, those that `path` already holds do not run again."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    keys = [key_of(command, options, timeout, i.model, i.property) for i in instances]
+    stored = list(read_rows(path, Process)) if keep and path.exists() else []
+    order = list(dict.fromkeys(stored + keys))
+    with open_journal(path, Process, order, lambda row: False, overwrite=not keep) as journal:
+        for key, instance in zip(keys, instances, strict=True):
+            if key not in journal.rows:
+                journal.add(key, time_process(command, instance, timeout, options))
+                print(path.stem, journal.rows[key], file=sys.stderr, flush=True)
+    return [journal.rows[key] for key in keys]
+
+
+def compare_with_peer(args: argparse.Namespace, name: str, instances: list[Instance]) -> None:
+    """Both tools on each instance. The peer's results are kept, so it runs only once on each."""
+    peer, options = shlex.split(args.peer), shlex.split(args.peer_options)
+    peer[0] = os.path.abspath(shutil.which(peer[0]) or sys.exit(f"{peer[0]}: no such program"))
+    paths = (args.out / f"{name}-{tool}-processes.csv" for tool in ("peer", "tightmax"))
+    theirs = timed_processes(next(paths), peer, instances, args.timeout, options, keep=True)
+    ours = timed_processes(next(paths), TIGHTMAX, instances, args.timeout, [], keep=args.resume)
+    rows = [
+        [Path(a.model).stem, Path(a.property).stem, *a.figures(), *b.figures()]
+        for a, b in zip(ours, theirs, strict=True)
+    ]
+    rows.append(["Decided, median s, most MB", "", *_totals(ours), *_totals(theirs)])
     header = ["Model", "Property", "tightmax", "s", "MB", "Peer", "s", "MB"]
-    print_table(f"Side by side with `{args.peer}`, {args.timeout:g} s each", header, rows)
+    title = f"Side by side with `{Path(peer[0]).name}`, {args.timeout:g} s each"
+    print_table(title, header, rows)
+    pairs = zip(ours, theirs, strict=True)
+    clashes = sum({a.verdict, b.verdict} == set(DECIDED) for a, b in pairs)
     finish([("No verdict contradicts the peer's", clashes, not clashes)])
+
+
+def _totals(runs: list[Process]) -> list[object]:
+    seconds = [run.seconds for run in runs if run.verdict in DECIDED]
+    return [len(seconds), median(seconds), max(run.peak_mb for run in runs)]

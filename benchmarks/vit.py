@@ -37,7 +37,7 @@ def main():
     groups = by_model(instances[:: args.every]).values()
     few = [instance for group in groups for instance in group[: args.count]]
     if args.peer:
-        suite.compare_with_peer(args, few)
+        suite.compare_with_peer(args, "vit", few)
     elif args.processes:
         time_processes(few, args.timeout)
     elif args.false_claims:
@@ -142,8 +142,10 @@ def plot_cactus(path, rows, reference):
 
     published = [reference[row.property] for row in rows]
     curves = {
-        "tightmax, CPU": [row.seconds for row in proofs(rows)],
-        "alpha-beta-CROWN, GPU (published, 2024)": [
+        f"tightmax, CPU, {max(row.timeout for row in rows):g} s": [
+            row.seconds for row in proofs(rows)
+        ],
+        "alpha-beta-CROWN, GPU, 100 s (published)": [
             float(entry["abcrown_2024_seconds"])
             for entry in published
             if entry["abcrown_2024"] == "unsat"
@@ -155,14 +157,15 @@ def plot_cactus(path, rows, reference):
         axes.plot(range(1, len(seconds) + 1), sorted(seconds), label=f"{label}: {len(seconds)}")
     axes.set(xlabel=f"Instances proved, of {len(rows)}", ylabel="Seconds for one instance")
     axes.set(yscale="log", xlim=(0, len(rows)), title="Vision transformers, VNN-COMP 2024 draw")
+    axes.yaxis.set_major_formatter("{x:g}")
     axes.grid(alpha=0.3)
-    axes.legend(loc="lower right")
+    figure.legend(loc="outside lower center", ncols=2, frameon=False)
     figure.savefig(path, dpi=130)
 
 
 def time_processes(instances, timeout):
     runs = [suite.time_process(suite.TIGHTMAX, instance, timeout) for instance in instances]
-    table = [[i.property, *vars(run).values()] for i, run in zip(instances, runs, strict=True)]
+    table = [[Path(run.property).stem, *run.figures()] for run in runs]
     suite.print_table(
         "Whole `tightmax verify` processes", ["Property", "Verdict", "s", "MB"], table
     )

@@ -1,6 +1,7 @@
 """Import the verifier as quickly as Python allows."""
 
 import gc
+import os
 import sys
 from importlib import import_module
 
@@ -13,6 +14,8 @@ def import_verifier() -> None:
     """
     if "tightmax.tasks.verify" in sys.modules:
         return
+    # Threads that spin while they wait make every small operation crawl on a busy machine.
+    os.environ.setdefault("OMP_WAIT_POLICY", "passive")
     gc.disable()
     try:
         for module in ("tightmax.readers.onnx.reader", "tightmax.tasks.verify"):

@@ -23,12 +23,14 @@ def available_cores() -> int:
 def run_locally(
     work: Mapping[str, Job], processes: int | None
 ) -> Generator[tuple[str, object], None, None]:
-    """With fewer processes than cores, the spare cores become threads within each."""
+    """Spare cores become threads within each process, up to `OMP_NUM_THREADS`."""
     if not work:
         return
     cores = available_cores()
     count = min(processes or cores, len(work))
-    workers = [Worker(threads=max(1, cores // count)) for _ in range(count)]
+    allowed = os.environ.get("OMP_NUM_THREADS", "")
+    threads = min(cores // count, int(allowed) if allowed.isdecimal() else cores)
+    workers = [Worker(max(1, threads)) for _ in range(count)]
     idle: queue.SimpleQueue[Worker] = queue.SimpleQueue()
     for worker in workers:
         idle.put(worker)
