@@ -116,7 +116,7 @@ def simplex(
         for level in (0.2, 0.4, 0.6, 0.8):
             ends = level * corner + (1 - level) * np.eye(3)[corner == 0]
             ax.plot(*(ends @ _CORNERS).T, color=palette.PALE, linewidth=1, zorder=0)
-        place = {"textcoords": "offset points", "ha": "center", "va": "center"}
+        place: dict[str, Any] = {"textcoords": "offset points", "ha": "center", "va": "center"}
         ax.annotate(
             numbers.printable(name), corner @ _CORNERS, (0, rise), parse_math=False, **place
         )
@@ -130,7 +130,9 @@ def simplex(
         ax.plot(*line.T, "--", color=palette.GREY, label="other temperatures")
         label += ": " + ", ".join(numbers.probability(share, 3) for share in p.ravel())
     size, opacity = (60, 1.0) if len(points) < 30 else (10, 0.5)
-    ax.scatter(*points.T, size, palette.BLUE, alpha=opacity, linewidths=0, zorder=3, label=label)
+    ax.scatter(
+        *points.T, s=size, c=palette.BLUE, alpha=opacity, linewidths=0, zorder=3, label=label
+    )
     ax.legend(loc="upper center", bbox_to_anchor=(0.5, 0), frameon=False, fontsize="small")
     ax.set(aspect="equal", xlim=(-0.1, 1.1), ylim=(-0.1, 0.97))
     ax.set_axis_off()
@@ -203,11 +205,11 @@ def certified_accuracy(
         radii = np.unique([0, *ends[np.isfinite(ends)]])
         proved, left = (ends[:, :, None] > radii).mean(axis=0)
     ax, prefix = ax or _new_axes(), f"{label}: " * bool(label)
-    step = None if isinstance(results, Mapping) else "post"
+    step: Any = None if isinstance(results, Mapping) else "post"
     colour = (palette.BLUE, palette.VERMILION, "#009e73", palette.INK)[len(ax.lines) // 2 % 4]
     marker = "" if step else "os^D"[len(ax.lines) // 2 % 4]
     style: dict[str, Any] = {"color": colour, "marker": marker, "drawstyle": step and "steps-post"}
-    ax.fill_between(radii, proved, left, step=step and "post", color=colour, alpha=0.12, lw=0)
+    ax.fill_between(radii, proved, left, step=step, color=colour, alpha=0.12, lw=0)
     ax.plot(radii, proved, linewidth=2, label=f"{prefix}certified", **style)
     ax.plot(radii, left, "--", markerfacecolor="white", label=f"{prefix}under attack", **style)
     ax.set(xlabel="radius", ylabel="accuracy", ylim=(-0.03, 1.03))
@@ -217,10 +219,10 @@ def certified_accuracy(
     return _tidy(ax)
 
 
-def _new_axes(**options: Any) -> Any:
+def _new_axes(ncols: int = 1, figsize: tuple[float, float] = (5.6, 4.2)) -> Any:
     from matplotlib import pyplot
 
-    return pyplot.subplots(**{"figsize": (5.6, 4.2), "layout": "constrained"} | options)[1]
+    return pyplot.subplots(1, ncols, figsize=figsize, layout="constrained")[1]
 
 
 def _tidy(ax: Axes) -> Axes:

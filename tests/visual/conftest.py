@@ -1,12 +1,37 @@
-"""A real browser, which reports every console error and every request that leaves the page."""
+"""Tiny classifiers, and a browser that reports console errors and outside requests."""
 
 import os
 import shutil
 
 import pytest
+import torch
+import transformers
 from playwright.sync_api import sync_playwright
 
 BROWSERS = ("chromium", "google-chrome", "chromium-browser")
+LABELS = ["<script>alert(1)</script>", "[red]", "${alert(1)}`"]
+
+
+@pytest.fixture(scope="session")
+def models(tmp_path_factory):
+    """Folders with a tiny sentence classifier and a tiny image classifier."""
+    text, image = (str(tmp_path_factory.mktemp(name)) for name in ("text", "image"))
+    torch.manual_seed(0)
+    words = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", "good", "bad"]
+    shared = {"hidden_size": 8, "intermediate_size": 8, "initializer_range": 1.0}
+    shared |= {
+        "num_hidden_layers": 1,
+        "num_attention_heads": 1,
+        "id2label": dict(enumerate(LABELS)),
+    }
+    config = transformers.BertConfig(vocab_size=len(words), max_position_embeddings=16, **shared)
+    transformers.BertForSequenceClassification(config).save_pretrained(text)
+    transformers.BertTokenizer({word: i for i, word in enumerate(words)}).save_pretrained(text)
+    config = transformers.ViTConfig(image_size=8, patch_size=4, **shared)
+    transformers.ViTForImageClassification(config).save_pretrained(image)
+    with open(f"{image}/preprocessor_config.json", "w") as file:
+        file.write('{"image_processor_type": "ViTImageProcessor", "size": 8}')
+    return text, image
 
 
 @pytest.fixture(scope="module")

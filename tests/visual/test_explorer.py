@@ -20,30 +20,7 @@ import tightmax as tm
 from tightmax.cli import main
 from tightmax.tasks import pretrained
 
-LABELS = ["<script>alert(1)</script>", "[red]", "${alert(1)}`"]
 expect.set_options(timeout=30_000)
-
-
-@pytest.fixture(scope="module")
-def models(tmp_path_factory):
-    """Folders with a tiny sentence classifier and a tiny image classifier."""
-    text, image = (str(tmp_path_factory.mktemp(name)) for name in ("text", "image"))
-    torch.manual_seed(0)
-    words = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", "good", "bad"]
-    shared = {"hidden_size": 8, "intermediate_size": 8, "initializer_range": 1.0}
-    shared |= {
-        "num_hidden_layers": 1,
-        "num_attention_heads": 1,
-        "id2label": dict(enumerate(LABELS)),
-    }
-    config = transformers.BertConfig(vocab_size=len(words), max_position_embeddings=16, **shared)
-    transformers.BertForSequenceClassification(config).save_pretrained(text)
-    transformers.BertTokenizer({word: i for i, word in enumerate(words)}).save_pretrained(text)
-    config = transformers.ViTConfig(image_size=8, patch_size=4, **shared)
-    transformers.ViTForImageClassification(config).save_pretrained(image)
-    with open(f"{image}/preprocessor_config.json", "w") as file:
-        file.write('{"image_processor_type": "ViTImageProcessor", "size": 8}')
-    return text, image
 
 
 @pytest.fixture(scope="module")
@@ -141,7 +118,7 @@ def test_classifiers_read_a_digit_a_sentence_and_a_photo(view, models):
 
     def shows_logits(found):
         order = np.argsort(-found.scores)
-        expect(page.locator(".ranking .name")).to_have_text([LABELS[i] for i in order])
+        expect(page.locator(".ranking .name")).to_have_text([found.labels[i] for i in order])
         shows(page, ".ranking .figure:not(.share)", found.scores[order], ".4g")
 
     press(page, "Sentence")

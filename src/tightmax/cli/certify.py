@@ -7,7 +7,7 @@ from typing import Annotated
 
 import typer
 
-from tightmax.cli import flags
+from tightmax.cli import flags, reporting
 from tightmax.cli.terminal import print_json, progress_bar, say
 from tightmax.core.options import Options
 
@@ -33,6 +33,7 @@ def certify(
         Path | None, typer.Option(help="A CSV file with a row per input. A rerun resumes from it.")
     ] = None,
     overwrite: flags.Overwrite = False,
+    report: flags.Report = None,
     json: flags.Json = False,
     jobs: flags.Jobs = None,
     scheduler: flags.Scheduler = None,
@@ -46,6 +47,7 @@ def certify(
     from tightmax.readers.tables import read_data
     from tightmax.tasks.certify import certify as certify_data
 
+    reporting.check(report, [*models, data, out])
     x, y = read_data(data, label_column)
     with progress_bar(resumable=out is not None) as progress:
         result = certify_data(
@@ -74,3 +76,16 @@ def certify(
         print_json(dataclasses.asdict(result))
     else:
         print(result)
+    if not report:
+        return
+    facts: dict[str, object] = {"Model": ", ".join(map(str, models)), "Data": data}
+    facts["Perturbation"] = f"up to {eps:g} in {reporting.ball_words(norm, clip)}"
+    reporting.write(report, result, facts)
+    if score == "accuracy" and len(models) == 1:
+        from tightmax.tasks.samples import telling_input
+
+        heading, question = telling_input(models[0], x, result, eps, norm, clip)
+        options = Options(
+            softmax=softmax, attack=attack, branch=branch, device=device, memory=memory
+        )
+        reporting.add_example(report, result, facts, heading, question, timeout, options)

@@ -1,5 +1,6 @@
 """Options that several commands take."""
 
+from pathlib import Path
 from typing import Annotated
 
 from typer import Option
@@ -7,6 +8,9 @@ from typer import Option
 _METHOD, _SCALE = "Method", "Scale"
 
 Json = Annotated[bool, Option("--json", help="Print one JSON object instead.")]
+Report = Annotated[
+    Path | None, Option(metavar="F.html", help="Also write a report, as one self-contained page.")
+]
 Softmax = Annotated[
     str | None,
     Option(

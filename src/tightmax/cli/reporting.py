@@ -1,11 +1,14 @@
 """What the commands share for `--report`."""
 
+import contextlib
 import os
+import sys
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
 from importlib import import_module
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from tightmax.cli.terminal import say
 from tightmax.cli.watchdog import watchdog
@@ -13,8 +16,12 @@ from tightmax.core.options import Options
 from tightmax.core.results import Result
 from tightmax.errors import InputError
 
+if TYPE_CHECKING:
+    from tightmax.core.regions import Ball
+    from tightmax.tasks.radius import Radius
+
 # The longest that tracing the slack may take, after the answer is out.
-DIAGNOSIS_SECONDS = 60.0
+DIAGNOSIS_SECONDS = 20.0
 
 
 def check(path: Path | None, others: Sequence[Path | None] = ()) -> None:
@@ -39,12 +46,69 @@ def check(path: Path | None, others: Sequence[Path | None] = ()) -> None:
     import_module("tightmax.visual.report")  # now, since a watchdog may need it in a hurry
 
 
+def ball_words(norm: float, clip: tuple[float, float] | None) -> str:
+    within = f", within [{clip[0]:g}, {clip[1]:g}]" if clip else ""
+    return f"the ℓ{norm:g} norm".replace("inf", "∞") + within
+
+
+def write_radii(
+    path: Path,
+    net: Any,
+    found: Mapping[str, tuple["Radius", "Ball"]],
+    facts: Mapping[str, object],
+    options: Options,
+) -> None:
+    """Radii by name, each with a ball of its shape, and a closer look at the smallest."""
+    radii = {name: radius for name, (radius, _) in found.items()}
+    name = min(radii, key=lambda name: radii[name].certified)
+    weakest, ball = found[name]
+    outcome = radii if len(radii) > 1 else weakest
+    facts = {**facts, "Distance": ball_words(ball.norm, ball.clip)}
+    write(path, outcome, facts)
+    heading = f"A closer look at {name}, at its certified radius"
+    question = net, replace(ball, radius=weakest.certified), weakest.label
+    add_example(path, outcome, facts, heading, question, DIAGNOSIS_SECONDS, options)
+
+
 def write(path: Path, outcome: Any, facts: Mapping[str, object]) -> None:
     """The report of what is already known."""
     from tightmax.visual.report import report
 
+    sys.stdout.flush()  # the answer does not wait for the report
     report(outcome, path, facts=facts)
     say(f"The report is in {path}.")
+
+
+def add_example(
+    path: Path,
+    outcome: Any,
+    facts: Mapping[str, object],
+    heading: str,
+    question: tuple[Any, ...],
+    timeout: float,
+    options: Options,
+) -> None:
+    """Verify `question`, and show it in full under `heading`."""
+    from tightmax.tasks.verify import verify
+
+    with _optional("example", timeout):
+        found = verify(*question, timeout=timeout, **vars(options))
+        add_diagnosis(path, outcome, facts, question, options, (heading, found))
+
+
+@contextlib.contextmanager
+def _optional(part: str, seconds: float) -> Iterator[None]:
+    """The answer is out and a first report is written. They stand if this fails or overruns."""
+
+    def warn(cause: object) -> None:
+        say(f"warning: the report has no {part}: {cause}")
+
+    end = time.monotonic() + seconds + 2 * DIAGNOSIS_SECONDS
+    with watchdog(end, lambda: warn("the time ran out")):
+        try:
+            yield
+        except Exception as error:
+            warn(error)
 
 
 def add_diagnosis(
@@ -55,20 +119,11 @@ def add_diagnosis(
     options: Options,
     example: tuple[str, Result] | None = None,
 ) -> None:
-    """Rewrite the report with the slack and attention for `question`: a net, a region and a label.
-
-    The answer and the first report stand if this fails or overruns.
-    """
+    """Rewrite the report with the slack and attention for `question`, the arguments of `verify`."""
     from tightmax.tasks.diagnosis import diagnose
     from tightmax.visual.report import report
 
-    def warn(cause: object) -> None:
-        say(f"warning: the report has no slack or attention ranges: {cause}")
-
     diagnosis = None
-    with watchdog(time.monotonic() + 2 * DIAGNOSIS_SECONDS, lambda: warn("the time ran out")):
-        try:
-            diagnosis = diagnose(*question, timeout=DIAGNOSIS_SECONDS, **vars(options))
-        except Exception as error:
-            warn(error)
+    with _optional("slack or attention ranges", 0):
+        diagnosis = diagnose(*question, timeout=DIAGNOSIS_SECONDS, **vars(options))
     report(outcome, path, diagnosis, facts=facts, example=example)

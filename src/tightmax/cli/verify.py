@@ -8,7 +8,7 @@ from typing import Annotated
 
 import typer
 
-from tightmax.cli import flags
+from tightmax.cli import flags, reporting
 from tightmax.cli.terminal import print_json, say
 from tightmax.cli.watchdog import watchdog
 from tightmax.core.options import Deadline, Options
@@ -30,6 +30,7 @@ def verify(
     results_file: Annotated[
         Path | None, typer.Option(help="Also write the answer here, in VNN-COMP's format.")
     ] = None,
+    report: flags.Report = None,
     json: flags.Json = False,
     softmax: flags.Softmax = Options.softmax,
     attack: flags.Attack = Options.attack,
@@ -43,14 +44,19 @@ def verify(
     Deadline.after(timeout)  # refuses a negative or NaN timeout
     deadline = Deadline(started + timeout)
     name, model = _name_and_model(network)
+    reporting.check(report, [spec, model, results_file])
+    facts = {"Model": model, "Property": spec}
     if results_file:
         _claim(results_file, inputs=[spec, model])
 
-    def announce(result: Result, query: Property | None) -> None:
+    def announce(result: Result, query: Property | None) -> Result:
         result = dataclasses.replace(result, seconds=time.monotonic() - started)
         if results_file:
             _write(results_file, competition_answer(result, query))
         _print(result, query, json)
+        if report:
+            reporting.write(report, result, facts)
+        return result
 
     late = Result(Verdict.UNKNOWN, f"The {timeout:g} s ran out before a verdict.", timed_out=True)
     with watchdog(deadline.moment + GRACE_SECONDS, lambda: announce(late, None)):
@@ -61,11 +67,15 @@ def verify(
             raise InputError(f"{spec} declares the network {query.network_name!r}, not {name!r}")
         import_verifier()
         from tightmax.readers import load
+        from tightmax.tasks.samples import narrowed
         from tightmax.tasks.verify import verify as decide
 
         net = load(model)
         result = decide(net, query, timeout=max(deadline.remaining, 0), **vars(options))
-    announce(result, query)
+    result = announce(result, query)
+    if report:
+        question = net, narrowed(query, result)
+        reporting.add_diagnosis(report, result, facts, question, options)
 
 
 def _name_and_model(network: list[str]) -> tuple[str | None, Path]:

@@ -9,7 +9,7 @@ from tightmax.cli.terminal import stop
 
 
 @contextlib.contextmanager
-def watchdog(moment: float, last_words: Callable[[], None]) -> Iterator[None]:
+def watchdog(moment: float, last_words: Callable[[], object]) -> Iterator[None]:
     """If the block is still running at `moment` (monotonic), call `last_words` and exit with 0."""
     first = threading.Lock()  # whoever takes this gives the answer
 

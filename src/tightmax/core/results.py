@@ -42,3 +42,8 @@ class Result:
     timed_out: bool = False
     seconds: float = 0.0
     notes: tuple[str, ...] = ()
+
+    def _repr_html_(self) -> str:
+        from tightmax.visual.report import display
+
+        return display(self)

@@ -1,7 +1,9 @@
 """One list of scores, as people type, paste or save it. Nothing is ever evaluated."""
 
+import contextlib
 import csv
 import io
+import json
 import math
 import re
 from dataclasses import dataclass
@@ -83,14 +85,15 @@ def _from_literal(text: str, source: str) -> ScoreList:
 
 
 def _from_entries(text: str, source: str) -> ScoreList:
-    labels, scores, after_gap = [], [], False
+    scores: list[float] = []
+    labels, after_gap = [], False
     for entry in _ENTRY.finditer(_WRAPPED_NUMBER.sub(r"\1", text)):
         if entry["gap"] and after_gap and entry.string[entry.end() :].strip(", \n"):
             raise InputError(f"{source}: a score is missing after the first {len(scores)}")
         after_gap = bool(entry["gap"])
         if entry["score"]:
             scores.append(_score(entry["score"], source))
-            labels.append(entry["label"] and re.sub(r"""^(["'])(.*)\1$""", r"\2", entry["label"]))
+            labels.append(entry["label"] and _unquoted(entry["label"]))
     if not scores:
         raise InputError(f"{source}: found no numbers")
     if not any(label is not None for label in labels):
@@ -99,6 +102,13 @@ def _from_entries(text: str, source: str) -> ScoreList:
         bare = scores[labels.index(None)]
         raise InputError(f"{source}: the score {bare:g} has no label, though others have")
     return ScoreList(np.array(scores), tuple(labels))
+
+
+def _unquoted(label: str) -> str:
+    if label.startswith('"'):
+        with contextlib.suppress(ValueError):
+            return str(json.loads(label))
+    return re.sub(r"""^(["'])(.*)\1$""", r"\2", label)
 
 
 def _plain(token: str) -> str:
@@ -170,7 +180,7 @@ def _from_table(lines: list[tuple[int, str]], source: str) -> ScoreList:
 
 
 def _from_column(rows: list[_Row], column: int, width: int, source: str) -> ScoreList:
-    """The scores are in one column. The labels are in its neighbour, on the left if it has one."""
+    """The scores are in one column. The labels are the first column of words, or else the first."""
     scores = []
     for line, cells in rows:
         place = f"{source}, line {line}"
@@ -178,5 +188,11 @@ def _from_column(rows: list[_Row], column: int, width: int, source: str) -> Scor
             found = f"{len(cells)} value(s) in {', '.join(cells)[:40]!r}"
             raise InputError(f"{place}: expected {width}, but found {found}")
         scores.append(_score(cells[column], place))
-    labels = tuple(cells[abs(column - 1)] for _, cells in rows) if width > 1 else None
+    others = [other for other in range(width) if other != column]
+    if not others:
+        return ScoreList(np.array(scores))
+    beside = min(others, key=lambda other: _numeric(rows[-1][1][other]))
+    labels = tuple(cells[beside] for _, cells in rows)
+    if labels[-1].lower() in ("total", "sum") and math.isclose(scores[-1], sum(scores[:-1])):
+        raise InputError(f"{place}: {labels[-1]!r} is the sum of the rows above; remove that row")
     return ScoreList(np.array(scores), labels)

@@ -68,6 +68,11 @@ class Certification:
             f"  certified  {certified:{style}}  (the worst case is at {side} this)"
         )
 
+    def _repr_html_(self) -> str:
+        from tightmax.visual.report import display
+
+        return display(self)
+
 
 @dataclass(frozen=True)
 class _Question:

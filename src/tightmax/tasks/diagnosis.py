@@ -46,6 +46,11 @@ class Diagnosis:
     slack: tuple[Slack, ...] = ()
     attention: tuple[AttentionRange, ...] = ()
 
+    def _repr_html_(self) -> str:
+        from tightmax.visual.report import display
+
+        return display(self)
+
 
 @torch.no_grad()
 def diagnose(

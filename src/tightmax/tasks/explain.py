@@ -30,7 +30,8 @@ class Trial:
     """exp((x − shift)/T) / sum, with every step rounded to one float type.
 
     `error` is the largest difference from the true probabilities. `safe_shifts` are the shifts at
-    which the sum is finite and its largest term keeps all its digits; None if the scores do not fit.
+    which the sum is finite and its largest term keeps all its digits. They are None if the scores
+    themselves do not fit.
     """
 
     dtype: str

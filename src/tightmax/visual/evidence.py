@@ -1,7 +1,6 @@
 """Choosing and arranging what a report shows of margins, slack, attention and a counterexample."""
 
 import math
-from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
@@ -34,10 +33,10 @@ def outcome(item: "Item") -> str:
 
 
 def by_operator(slack: Sequence["Slack"]) -> list[tuple[str, float]]:
-    totals: Counter[str] = Counter()
+    totals: dict[str, float] = {}
     for entry in slack:
-        totals.update({entry.operator: entry.amount})
-    return totals.most_common()
+        totals[entry.operator] = totals.get(entry.operator, 0.0) + entry.amount
+    return sorted(totals.items(), key=lambda pair: -pair[1])
 
 
 def by_layer(slack: Sequence["Slack"]) -> list["Slack"]:
@@ -56,7 +55,7 @@ class Head:
 
 
 def heads(layers: Sequence["AttentionRange"]) -> list[tuple[str, int, list[Head]]]:
-    """Each layer's name, its number of heads, and as many of the widest heads as there is room for."""
+    """Each layer's name, its number of heads, and the widest heads that there is room for."""
     found, room = [], MAX_CELLS // max(len(layers), 1)
     for layer in layers:
         shape = np.atleast_2d(layer.lower).shape[-2:]

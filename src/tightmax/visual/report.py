@@ -19,6 +19,7 @@ _MACROS = {
     "Result": "result",
     "Certification": "certification",
     "Radius": "radius",
+    "dict of Radius": "radii",
     "Diagnosis": "diagnosis",
     "Explanation": "explanation",
 }
@@ -34,6 +35,7 @@ def report(
 ) -> str:
     """The page for a result of `verify`, `certify` or `certified_radius`, also written to `path`.
 
+    Several radii can be given as a dict by name.
     `diagnosis` adds the slack and the attention ranges. `facts` are listed under the verdict.
     `example` is a heading and one verification to show in full; the diagnosis is then about that.
     """
@@ -63,6 +65,8 @@ def _body(
     example: tuple[str, Result] | None,
 ) -> str:
     kind = type(outcome).__name__
+    if isinstance(outcome, dict):
+        kind += " of " + ", ".join({type(value).__name__ for value in outcome.values()})
     if kind not in _MACROS:
         raise InputError(
             f"a report needs a result of verify, certify or certified_radius, not {kind}"

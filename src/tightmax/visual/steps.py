@@ -30,7 +30,7 @@ def columns(e: Explanation, shown: np.ndarray) -> dict[str, list[str]]:
         argument = "x/T" if argument == "x" else "(x - M)/T"
         with np.errstate(over="ignore"):
             steps[argument] = [*map(numbers.number, e.shifted[shown] / e.map.temperature), ""]
-    if e.log_weights is not None:
+    if e.log_weights is not None and e.log_sum is not None:
         heading = "exp" if is_softmax else "weight g"
         steps[heading] = list(map(numbers.exponential, [*e.log_weights[shown], e.log_sum]))
     if not is_softmax:

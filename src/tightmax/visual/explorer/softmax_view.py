@@ -38,7 +38,7 @@ class SoftmaxView(View):
         super().__init__(
             "/",
             "From scores to probabilities",
-            "Drag a score. Only the differences between scores matter, and temperature scales them.",
+            "Drag a score. Only differences between scores matter, and temperature scales them.",
         )
         with self.stage:
             self.preset = chips("Presets", list(PRESETS), "Parabola ∩", self._use_preset)
