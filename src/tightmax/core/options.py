@@ -48,6 +48,10 @@ class Deadline:
         """An earlier deadline that leaves the rest of the time for other work."""
         return Deadline(time.monotonic() + fraction * self.remaining)
 
+    def within(self, seconds: float) -> "Deadline":
+        """This deadline, or one that many seconds from now if that is sooner."""
+        return Deadline(min(self.moment, time.monotonic() + seconds))
+
     def check(self) -> None:
         if self.remaining <= 0:
             raise OutOfTime

@@ -16,7 +16,8 @@ class Verdict(StrEnum):
 class Margin:
     """How far one way of failing (a rival class, or a clause of a property) is from happening.
 
-    The true worst margin lies between `certified` and `attacked`. It is safe above zero.
+    The true worst margin lies between `certified` and `attacked`, the latter to float32 accuracy.
+    It is safe above zero.
     """
 
     name: str

@@ -116,8 +116,8 @@ class Condensed:
             offset=round_down(self.offset + self.slope @ fixed - offset_error),
         ), expand
 
-    def implied_ranges(self) -> Interval:
-        """Ranges of `z` for every `x` in the region and every noise, from the equations alone."""
+    def implied_ranges(self, within: Interval | None = None) -> Interval:
+        """Ranges of `z` for every `x` and every noise, from the equations and `within` alone."""
         rows = self.on_input.reshape(self.units, *self.region.centre.shape)
         lower, upper = self.region.minimum(rows), -self.region.minimum(-rows)
         linear = Interval.around(self.shift, self.noise)
@@ -130,6 +130,8 @@ class Condensed:
             ranges.append(
                 added(*parts, Interval.around(links @ middle, inflate(radius, self.units)))
             )
+            if within is not None:
+                ranges[-1] = ranges[-1].meet(part(within, span))
             residues.append(residue_range(stage.op, ranges[-1], self.base[span]))
         return joined(ranges)
 

@@ -112,7 +112,7 @@ def condense(
         pull=torch.cat([found.pull for found in units], 1),
         gain=torch.cat([found.gain for found in units], 1),
     )
-    return replace(problem, ranges=problem.ranges.meet(problem.implied_ranges()))
+    return replace(problem, ranges=problem.implied_ranges(problem.ranges))
 
 
 def _choose(

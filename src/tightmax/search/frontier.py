@@ -13,6 +13,11 @@ def select(domains: Domains, chosen: Tensor) -> Domains:
     return tuple(part[chosen] for part in domains)
 
 
+def _checked(bounds: Tensor) -> Tensor:
+    """NaN bounds nothing, and neither does +inf, which only overflow makes."""
+    return bounds.nan_to_num(-math.inf, -math.inf, -math.inf)
+
+
 class Frontier:
     """A priority queue within a memory budget. It hands out the lowest bounds first.
 
@@ -24,7 +29,7 @@ class Frontier:
         self.budget = budget_bytes
         self.dropped = math.inf  # the least bound of the domains that have left for good
         self.size = 0
-        self._pushes = 0
+        self._pushes = self._capacity = 0
         self._store: Domains = ()  # bounds, ages, then the domains' own parts
 
     @property
@@ -38,12 +43,11 @@ class Frontier:
 
     def drop(self, bounds: Tensor) -> None:
         if len(bounds):
-            self.dropped = min(
-                self.dropped, float(bounds.nan_to_num(-math.inf, math.inf, -math.inf).min())
-            )
+            self.dropped = min(self.dropped, float(_checked(bounds).min()))
 
     def push(self, bounds: Tensor, domains: Domains, goal: float) -> None:
         """Keep the domains whose bound is not above the goal."""
+        bounds = _checked(bounds)
         left = ~(bounds > goal)
         self._pushes += 1
         parts = select((bounds, torch.full_like(bounds, self._pushes), *domains), left)

@@ -19,8 +19,8 @@ from tightmax.search.frontier import Frontier, select
 from tightmax.search.problem import Progress
 
 MAX_FREE_INPUTS = 16
-# Numbers in the largest tensor of one batch.
-BATCH = 2**19
+# The work of one batch, and the most for one box of a batch: rows times entries.
+BATCH, MAX_BATCHED_WORK = 2**23, 2**20
 
 
 def free_entries(region: InputSet) -> Tensor:
@@ -55,9 +55,13 @@ class _Boxes:
         self._fixed = torch.ones_like(whole.lower).flatten().index_fill(0, self.free, 0)
         self._lanes = Lanes.of(root.graph, self.free.device)
         curved = [v for v, r in enumerate(root.relaxations, 1) if not isinstance(r, Transposed)]
-        # Lines can be drawn for many boxes at once. Other relaxations need a pass for each box.
+        widest = max((root.boxes[v].lower.numel() for v in curved), default=1)
+        # Lines can be drawn for many boxes at once. Otherwise each box gets its own forward pass,
+        # which is also the cheaper way through wide layers.
         self.batched = all(isinstance(nodes[v - 1].op, Elementwise) for v in curved)
+        self.batched &= widest * root.entries <= MAX_BATCHED_WORK
         self.layers = curved if self.batched else []
+        self.batch = max(2, min(BATCH // (widest * root.entries), 256)) if self.batched else 1
 
     def start(self) -> tuple[Tensor, ...]:
         """The ends of the whole box, and then those of each layer's argument."""
@@ -92,8 +96,14 @@ class _Boxes:
             slope = torch.cat([plane.slope for plane in found], 1)
             offset = torch.cat([plane.offset for plane in found], 1)
             whole = self.start()
-            shares = (boxes.upper - boxes.lower) / (whole[1] - whole[0])
-            return _Planes(slope, offset), shares.expand_as(slope), []
+            width = boxes.upper - boxes.lower
+            shares = width / (whole[1] - whole[0] + TINY)
+            spans = slope.abs() * width
+            return (
+                _Planes(slope, offset),
+                shares * (spans + spans.mean(-1, keepdim=True) + TINY),
+                [],
+            )
         width, narrowed, causes = boxes.upper - boxes.lower, [], {}
         for value, lower, upper in zip(self.layers, ends[::2], ends[1::2], strict=True):
             self.deadline.check()
@@ -156,54 +166,67 @@ class _Boxes:
         )
 
 
-@torch.no_grad()
-def split_inputs(root: Enclosure, progress: Progress, options: Options, deadline: Deadline) -> None:
-    """Raise the bounds of all open clauses until they pass their goals, or the deadline comes."""
-    clauses, parts = progress.open, _Boxes(root, options, deadline)
-    members, frontier = progress.members[clauses], Frontier(options.memory * 1e9 / 2)
-    lower, upper, *ends = parts.start()
-    inherited = lower.new_full((1,), -math.inf)
-    widest = max(box.lower.numel() for box in root.boxes)
-    batch = max(2, min(BATCH // (widest * min(widest, 64)), 256)) if parts.batched else 2
-    while True:
-        goal = max(progress.goal(clause) for clause in clauses)
-        boxes = Interval(lower, upper)
-        planes, slack, ends = parts.bound(boxes, ends)
+class InputSplitting:
+    """One search for all the clauses that are open when it starts. It can pause and go on."""
+
+    def __init__(
+        self, root: Enclosure, progress: Progress, options: Options, deadline: Deadline
+    ) -> None:
+        self.progress, self.options, self.clauses = progress, options, progress.open
+        self.parts = _Boxes(root, options, deadline)
+        self.frontier = Frontier(options.memory * 1e9 / 4)
+        self.started = False
+
+    @property
+    def goal(self) -> float:
+        return max(map(self.progress.goal, self.clauses))
+
+    def run(self, pause: Deadline) -> None:
+        """Raise the clauses' bounds until they pass their goals. After an error it cannot go on."""
+        if not self.started:
+            self.started = True
+            lower, upper, *ends = self.parts.start()
+            self._visit(Interval(lower, upper), ends, lower.new_full((1,), -math.inf))
+        while self.frontier.size and not self.frontier.bound > self.goal and pause.remaining > 0:
+            inherited, (entry, lower, upper, *ends) = self.frontier.pop(self.parts.batch)
+            cut = Interval(lower, upper).midpoint.gather(1, entry[:, None])
+            halves = Interval(
+                torch.cat([lower, lower.scatter(1, entry[:, None], cut)]),
+                torch.cat([upper.scatter(1, entry[:, None], cut), upper]),
+            )
+            self._visit(halves, [torch.cat([end, end]) for end in ends], inherited.repeat(2))
+
+    def _visit(self, boxes: Interval, ends: list[Tensor], inherited: Tensor) -> None:
+        """Bound the boxes, and queue what is left of them with the entry to split next."""
+        progress, frontier, goal = self.progress, self.frontier, self.goal
+        members, region = progress.members[self.clauses], self.parts.root.region
+        planes, slack, ends = self.parts.bound(boxes, ends)
         each, place = planes.least(boxes)[members].max(1)
         bounds, worst = each.min(0)
         bounds = torch.maximum(bounds, inherited)
         columns = torch.arange(len(bounds), device=bounds.device)
         row = members[worst, place[worst, columns]]
-        if options.attack:
-            corners = torch.where(planes.slope[row, columns] > 0, lower, upper)
-            inner = root.region.inner
-            points = parts.inputs(torch.cat([corners, boxes.midpoint]), inner.lower)
-            progress.try_points(root.region.project(points))
+        if self.options.attack:
+            corners = torch.where(planes.slope[row, columns] > 0, boxes.lower, boxes.upper)
+            points = self.parts.inputs(torch.cat([corners, boxes.midpoint]), region.inner.lower)
+            progress.try_points(region.project(points))
 
         level = goal + 1e-9 * (1 + abs(goal))
         left = _clipped(_Planes(planes.slope[members], planes.offset[members]), boxes, level)
-        clipped = ((left.lower > lower) | (left.upper < upper)).any(1)
+        clipped = ((left.lower > boxes.lower) | (left.upper < boxes.upper)).any(1)
         frontier.drop(bounds[clipped].clamp_min(level))
         bounds = torch.where((left.lower > left.upper).any(1), bounds.clamp_min(level), bounds)
-        shrunk = (left.upper - left.lower) / (upper - lower + TINY)
+        shrunk = (left.upper - left.lower) / (boxes.upper - boxes.lower + TINY)
         splittable = (left.lower < left.midpoint) & (left.midpoint < left.upper)
         worth, entry = ((slack[row, columns].nan_to_num(0) * shrunk + TINY) * splittable).max(1)
         stuck = ~(worth > 0)
         frontier.drop(bounds[stuck])
         if not stuck.all():
-            frontier.push(
-                bounds[~stuck], select((entry, left.lower, left.upper, *ends), ~stuck), goal
-            )
+            domains = select((entry, left.lower, left.upper, *ends), ~stuck)
+            frontier.push(bounds[~stuck], domains, goal)
         progress.domains += len(bounds)
-        for clause in clauses:
+        for clause in self.clauses:
             progress.certify(clause, frontier.bound)
-        if not frontier.size or frontier.bound > goal or deadline.remaining <= 0:
-            return
-        inherited, (entry, lower, upper, *ends) = frontier.pop(batch)
-        cut = Interval(lower, upper).midpoint.gather(1, entry[:, None])
-        lower = torch.cat([lower, lower.scatter(1, entry[:, None], cut)])
-        upper = torch.cat([upper.scatter(1, entry[:, None], cut), upper])
-        inherited, ends = inherited.repeat(2), [torch.cat([end, end]) for end in ends]
 
 
 def _clipped(planes: _Planes, boxes: Interval, level: float) -> Interval:

@@ -45,6 +45,8 @@ def _pulls(problem: Condensed, ranges: Interval) -> Interval:
 def fix_monotone_inputs(problem: Condensed) -> Condensed:
     """The same minimum over a smaller box. The problem has one row, and a box for its region."""
     shape = problem.region.box.lower.shape
+    # The new minimum is at a point that no input need reach, where a group's sum may be negative.
+    problem = replace(problem, group=torch.zeros_like(problem.group))
     while True:
         ranges = problem.implied_ranges()
         pulls = _pulls(problem, ranges)

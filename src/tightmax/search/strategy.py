@@ -1,7 +1,6 @@
 """The order in which the search tries things: cheap steps first, and each at rising effort."""
 
 import contextlib
-import time
 from dataclasses import dataclass
 
 import torch
@@ -18,6 +17,7 @@ from tightmax.search import input_splitting
 from tightmax.search.attack import attack
 from tightmax.search.condensed import Condensed
 from tightmax.search.condensing import condense
+from tightmax.search.input_splitting import InputSplitting
 from tightmax.search.moments import choose_certificate
 from tightmax.search.monotone import fix_monotone_inputs
 from tightmax.search.problem import Problem, Progress, Refuted
@@ -69,6 +69,7 @@ class _Search:
         self.progress, self.options, self.deadline = progress, options, deadline
         self.graph, self.region = progress.problem.graph, progress.problem.region
         self.lanes = Lanes.of(self.graph, self.region.centre.device)
+        self.splitting: InputSplitting | None = None
         self.tuned: tuple[Tensor, dict[int, Tensor]]  # the latest rows, and their positions
 
     def run(self, rounds: tuple[Round, ...]) -> None:
@@ -145,13 +146,13 @@ class _Search:
         if self.progress.open:
             self.deadline.check()
 
-    def _branching_deadline(self, seconds: float) -> Deadline:
-        return Deadline(min(self.deadline.moment, time.monotonic() + seconds))
-
     def _split_inputs(self, enclosure: Enclosure, plan: Round) -> None:
-        with contextlib.suppress(OutOfTime, Undefined):
-            until = self._branching_deadline(10 * plan.branching_seconds)
-            input_splitting.split_inputs(enclosure, self.progress, self.options, until)
+        """Where boxes are cheap this is the best method by far, and it gets most of the time."""
+        self.splitting = self.splitting or InputSplitting(
+            enclosure, self.progress, self.options, self.deadline
+        )
+        seconds = plan.branching_seconds * (10 if self.splitting.parts.batched else 2)
+        self.splitting.run(self.deadline.share(0.9).within(seconds))
 
     def _refine(self, enclosure: Enclosure, clause: int, plan: Round) -> bool:
         """Work on one clause's condensed problem. Returns whether that settled it."""
@@ -179,7 +180,7 @@ class _Search:
             progress.certify(clause, certified_bound(lifted, choice))
         if not progress.is_settled(clause):
             self.deadline.check()
-            until = self._branching_deadline(plan.branching_seconds)
+            until = self.deadline.within(plan.branching_seconds)
             split_units(problem, expand, progress, clause, self.options, until)
         return progress.is_settled(clause)
 

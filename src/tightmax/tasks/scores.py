@@ -1,7 +1,7 @@
 """The worst accuracy, negative log-likelihood or Brier score of an ensemble over one region.
 
-Probabilities are written with functions of one variable, which the search can tighten and split:
-with `d_k = z_k − z_label` and `S = Σ exp(d_k)`, `p_label = 1/S` and `p_k = exp(d_k − log S)`.
+With `d_k = z_k − z_label`, the label's probability is `1/Σ exp(d_k)` and another's is at most
+`sigmoid(d_k)`. Both are made of functions of one variable, which the search can tighten and split.
 """
 
 import math
@@ -16,23 +16,19 @@ from torch import Tensor
 from tightmax.core.casting import cast
 from tightmax.core.graph import Graph, Network
 from tightmax.core.input_set import InputSet
-from tightmax.core.interval import Interval
 from tightmax.core.options import Deadline, Options
 from tightmax.core.regions import Ball, as_numbers, fitted
 from tightmax.core.results import Verdict
-from tightmax.core.rounding import LIBRARY_ULPS, gamma, round_up
+from tightmax.core.rounding import LIBRARY_ULPS, inflate, round_down, round_up
 from tightmax.errors import InputError
 from tightmax.ops import (
-    Dense,
     Exp,
-    Log,
     LogSoftmax,
     Reciprocal,
     Scale,
     Scatter,
-    Shift,
+    Sigmoid,
     Softmax,
-    Square,
     Sum,
 )
 from tightmax.search.problem import Problem
@@ -40,7 +36,7 @@ from tightmax.search.strategy import solve
 from tightmax.tasks import questions
 from tightmax.tasks.bounds import output_range
 from tightmax.tasks.extending import Extension, exact, split_head
-from tightmax.tasks.margins import ONE, differences
+from tightmax.tasks.margins import differences
 from tightmax.tasks.verify import verify
 
 # The search stops once the bound is this close to the attack's score: a share of it, plus a floor.
@@ -79,19 +75,26 @@ def worst_score(
         verdict = verify(net, region, label, timeout=max(deadline.remaining, 0), **options).verdict
         return ScoreBounds(float(verdict == Verdict.PROVED), float(verdict != Verdict.REFUTED), 1.0)
 
-    def reached(point: Tensor) -> float:
-        logs = gaps.evaluate(point.cpu()[None])[0].log_softmax(-1)
-        return _score_over(Interval(logs, logs), label, score)
+    graph, inputs = cast((gaps, inputs), torch.float64, chosen.device)
+    least, worst = _least_probability(
+        graph, inputs, chosen, deadline.share(0.9 if score == "nll" else 0.6)
+    )
+    if score == "nll":
+        certified = float(round_up(-least.log(), LIBRARY_ULPS))
+        if not certified < 20:  # the exponentials may have overflowed, but logarithms do not
+            logs = LogSoftmax().interval(output_range(graph, inputs, 1, chosen, deadline))
+            simple = math.log(len(nets)) - logs.lower[:, label].max()
+            certified = min(certified, float(round_up(simple, LIBRARY_ULPS)))
+    else:
+        certified = _largest_brier(
+            least, _rival_ceilings(graph, inputs, label, chosen, deadline.share(0.8))
+        )
 
-    certified, worst = _search(gaps, inputs, label, score, chosen, deadline.share(0.95))
-    if not certified < (1.0 if score == "brier" else 20.0):  # exponentials of wide ranges are loose
-        box = output_range(gaps, inputs, 1, Options(memory=chosen.memory), deadline)
-        noise = gamma(box.lower.numel() + 4 * LIBRARY_ULPS)
-        simple = _score_over(LogSoftmax().interval(box), label, score)
-        certified = min(certified, simple + noise * (4 + abs(simple)))
-    clean = reached(centre)
-    ceiling = 2.0 if score == "brier" else math.inf
-    return ScoreBounds(min(ceiling, certified), max(reached(worst), clean), clean)
+    def scores(points: Tensor) -> Tensor:
+        return _scores(gaps.evaluate(points.cpu()), label, score)
+
+    clean, attacked = scores(torch.stack([centre, inputs.project(worst[None])[0].cpu()])).tolist()
+    return ScoreBounds(certified, max(attacked, clean), clean)
 
 
 def _gaps(nets: Sequence[Network], label: int) -> Graph:
@@ -131,45 +134,48 @@ def _as_network(nets: Sequence[Network], gaps: Graph) -> Network:
     return Network(built.graph, original, min(net.dtype for net in nets), "the ensemble")
 
 
-def _score_over(logs: Interval, label: int, score: str) -> float:
-    """The largest score, before rounding, for log-probabilities (members, classes) in these ranges."""
+def _scores(gaps: Tensor, label: int, score: str) -> Tensor:
+    """For a batch (points, members, classes)."""
+    logs = gaps.log_softmax(-1).logsumexp(1) - math.log(gaps.shape[1])
     if score == "nll":
-        return float(math.log(len(logs.lower)) - logs.lower[:, label].logsumexp(0))
-    errors = logs.upper.exp().mean(0)
-    errors[label] = 1 - logs.lower[:, label].exp().mean()
-    return float(errors.square().sum())
+        return -logs[:, label]
+    errors = logs.exp()
+    errors[:, label] -= 1
+    return errors.square().sum(1)
 
 
-def _search(
-    gaps: Graph, region: InputSet, label: int, score: str, options: Options, deadline: Deadline
-) -> tuple[float, Tensor]:
-    """An upper bound on the score, and the worst input found."""
-    built, classes = Extension(gaps.input_shape), gaps.output_shape[1]
-    d = built.include(gaps)
-    total = built.add(Sum(1, classes), built.add(Exp(), d))
-    own = built.add(Reciprocal(), total)
-    if score == "nll":
-        built.reshape(_mean(built, own), 1)
+def _least_probability(
+    gaps: Graph, region: InputSet, options: Options, deadline: Deadline
+) -> tuple[Tensor, Tensor]:
+    """A lower bound on the label's mean probability, and the input at which it was least."""
+    built = Extension(gaps.input_shape)
+    total = built.add(Sum(1, gaps.output_shape[1]), built.add(Exp(), built.include(gaps)))
+    built.reshape(_mean(built, built.add(Reciprocal(), total)), 1)
 
-        def enough(probability: float) -> float:
-            return max(probability, 0.0) ** (1 + SHARE) * (1 - FLOOR)
-    else:
-        spread = built.add(Dense(exact([-ONE] * classes, (1, -1))), built.add(Log(), total))
-        others = built.add(Exp(), built.total([d, spread]))
-        others = built.add(Scale(exact([Fraction(k != label) for k in range(classes)])), others)
-        missing = built.add(Shift(exact([-ONE])), own)
-        errors = built.total(
-            [others, built.add(Scatter(1, torch.tensor([label]), classes), missing)]
-        )
-        built.forms(
-            built.add(Square(), _mean(built, errors)), [dict.fromkeys(range(classes), -ONE)]
-        )
+    def enough(probability: float) -> float:
+        return max(probability, 0.0) ** (1 + SHARE) * (1 - FLOOR)
 
-        def enough(negated: float) -> float:
-            return negated * (1 + SHARE) - FLOOR
-
-    graph, region = cast((built.graph, region), torch.float64, options.device)
+    graph = cast(built.graph, None, options.device)
     progress = solve(Problem(graph, region, ((0,),), enough=enough), options, deadline)
-    bound = torch.tensor(progress.certified[0], dtype=torch.float64)
-    found = round_up(-bound.relu().log(), LIBRARY_ULPS) if score == "nll" else -bound
-    return float(found), progress.worst[0]
+    return torch.tensor(progress.certified[0], dtype=torch.float64).relu(), progress.worst[0]
+
+
+def _rival_ceilings(
+    gaps: Graph, region: InputSet, label: int, options: Options, deadline: Deadline
+) -> Tensor:
+    """Upper bounds on the mean probability of each other class."""
+    built = Extension(gaps.input_shape)
+    _mean(built, built.add(Sigmoid(), built.include(gaps)))
+    graph = cast(built.graph, None, options.device)
+    upper = output_range(graph, region, 2, options, deadline).upper[0].cpu()
+    return torch.cat([upper[:label], upper[label + 1 :]]).clamp(0, 1)
+
+
+def _largest_brier(least: Tensor, ceilings: Tensor) -> float:
+    """The others share at most `t = 1 − least`. Their squares are largest if few take all of it."""
+    spare, ceilings = round_up(1 - least), ceilings.sort(descending=True).values
+    before = round_down(ceilings.cumsum(0), len(ceilings)).roll(1)
+    before[0] = 0
+    shares = torch.minimum(ceilings, round_up(spare - before).relu())
+    taken = torch.minimum(spare, shares.sum())
+    return min(float(inflate(taken.square() + shares.square().sum(), 2 * len(shares))), 2.0)

@@ -16,7 +16,7 @@ from tightmax.core.properties import Inequality
 from tightmax.core.results import Margin, Result, Verdict
 from tightmax.engines.intervals import Undefined, interval_bounds
 from tightmax.search.problem import Problem, Progress, Witness
-from tightmax.search.strategy import solve
+from tightmax.search.strategy import ROUNDS, Round, solve
 from tightmax.tasks import questions
 from tightmax.tasks.margins import Rows, is_impossible
 from tightmax.tasks.questions import Question
@@ -67,15 +67,16 @@ def verify(
 
 
 def _answers(asked: Sequence[Question], options: Options, deadline: Deadline) -> list[Answer]:
-    """With several regions, a first sweep gives each its share of the time, and a second the rest."""
+    """With several regions, a quick look at each comes before the hard work on any."""
     answers = [Answer(False, _blank(question), timed_out=True) for question in asked]
-    for portion in (0.3, 1.0) if len(asked) > 1 else (1.0,):
-        waiting = [index for index, found in enumerate(answers) if found.timed_out]
-        for done, index in enumerate(waiting):
+    for rounds in (ROUNDS[:1], ROUNDS) if len(asked) > 1 else (ROUNDS,):
+        for index, question in enumerate(asked):
+            if answers[index].proved:
+                continue
             if deadline.remaining <= 0:
+                answers[index] = replace(answers[index], timed_out=True)
                 return answers
-            share = portion / (len(waiting) - done) if portion < 1 else 1.0
-            answers[index] = answer(asked[index], options, deadline.share(share))
+            answers[index] = _answer(question, options, deadline, rounds)
             if answers[index].witness is not None:
                 return answers
     return answers
@@ -100,7 +101,9 @@ def as_problem(question: Question, options: Options) -> tuple[Problem, Rows]:
 
 
 @torch.no_grad()
-def answer(question: Question, options: Options, deadline: Deadline) -> Answer:
+def _answer(
+    question: Question, options: Options, deadline: Deadline, rounds: tuple[Round, ...]
+) -> Answer:
     ruled_out = _ruled_out(question)
     kept = [index for index, impossible in enumerate(ruled_out) if not impossible]
     margins = [Margin(name, 0.0, math.inf) for name in question.names]
@@ -108,7 +111,7 @@ def answer(question: Question, options: Options, deadline: Deadline) -> Answer:
         return Answer(True, tuple(margins))
     clauses = tuple(question.clauses[index] for index in kept)
     problem, rows = as_problem(replace(question, clauses=clauses, names=("",) * len(kept)), options)
-    progress = solve(problem, options, deadline)
+    progress = solve(problem, options, deadline, rounds)
     for index, ends in zip(kept, _margins(progress, rows), strict=True):
         margins[index] = Margin(question.names[index], *ends)
     proved = not progress.open and progress.witness is None
