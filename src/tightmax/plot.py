@@ -248,7 +248,7 @@ def _field(
     if ax.name == "3d":
         edges = {"edgecolor": (0, 0, 0, 0.25), "linewidth": 0.2, "rcount": 45, "ccount": 45}
         ax.plot_surface(x[..., 0], x[..., 1], values, cmap=colours, **edges)
-        ax.view_init(25, -115)
+        ax.view_init(24, -155)
         ax.set_box_aspect(None, zoom=0.88)
         ax.set_zlabel(label)
         ax.locator_params(nbins=4)

@@ -67,13 +67,14 @@ def verify(
             raise InputError(f"{spec} declares the network {query.network_name!r}, not {name!r}")
         import_verifier()
         from tightmax.readers import load
-        from tightmax.tasks.samples import narrowed
         from tightmax.tasks.verify import verify as decide
 
         net = load(model)
         result = decide(net, query, timeout=max(deadline.remaining, 0), **vars(options))
     result = announce(result, query)
     if report:
+        from tightmax.tasks.samples import narrowed
+
         question = net, narrowed(query, result)
         reporting.add_diagnosis(report, result, facts, question, options)
 
