@@ -131,7 +131,14 @@ def simplex(
         label += ": " + ", ".join(numbers.probability(share, 3) for share in p.ravel())
     size, opacity = (60, 1.0) if len(points) < 30 else (10, 0.5)
     ax.scatter(
-        *points.T, s=size, c=palette.BLUE, alpha=opacity, linewidths=0, zorder=3, label=label
+        points[:, 0],
+        points[:, 1],
+        s=size,
+        c=palette.BLUE,
+        alpha=opacity,
+        linewidths=0,
+        zorder=3,
+        label=label,
     )
     ax.legend(loc="upper center", bbox_to_anchor=(0.5, 0), frameon=False, fontsize="small")
     ax.set(aspect="equal", xlim=(-0.1, 1.1), ylim=(-0.1, 0.97))

@@ -29,7 +29,7 @@ METHODS = {
     "er": "the exponential-reciprocal curves, and their tangents at the centre",
     "lse": "the log-sum-exp curves, and their tangents at the centre",
     "vertex": "the exact range of a weighted sum, as two constants",
-    "centred": "the tangent at the centre, with a bound on the remainder",
+    "centred": "an expansion about the centre, with a bound on the remainder",
     "joint": "softmax relaxed as a whole, with a tuned slope",
 }
 
