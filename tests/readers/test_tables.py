@@ -54,6 +54,7 @@ def test_bad_instances(tmp_path, text, message):
         (",y,0,1\n0,1,0.5,2\n1,0,0.25,-1\n", None),
         ("Digits\n\nlabel;a;b\n1;0,5;2\n0;0,25;-1\n", None),
         ("0.5,2,1\n0.25,-1,0\n", "last"),
+        ("```csv\n1,0.5,2\n0,0.25,−1\n```\n", None),
         ("a,digit,b\n0.5,1,2\n0.25,0,-1\n", "digit"),
     ],
 )

@@ -53,6 +53,9 @@ def _execute(arguments: list[str], started: float) -> int:
     except TightmaxError as error:
         say(f"error: {error}")
         return 2
+    except MemoryError:
+        say("error: there is not enough memory for this input")
+        return 2
     return 0
 
 

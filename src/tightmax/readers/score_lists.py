@@ -13,7 +13,7 @@ import numpy as np
 
 from tightmax.errors import InputError
 from tightmax.readers.files import MEGABYTE, PathLike, read_bytes, read_text
-from tightmax.readers.tables import _is_number, _Row, _use_decimal_points
+from tightmax.readers.tables import Row, is_number, with_decimal_points
 
 MAX_BYTES = 16 * MEGABYTE
 
@@ -87,8 +87,9 @@ def _from_literal(text: str, source: str) -> ScoreList:
 def _from_entries(text: str, source: str) -> ScoreList:
     scores: list[float] = []
     labels, after_gap = [], False
-    for entry in _ENTRY.finditer(_WRAPPED_NUMBER.sub(r"\1", text)):
-        if entry["gap"] and after_gap and entry.string[entry.end() :].strip(", \n"):
+    text = _WRAPPED_NUMBER.sub(r"\1", text).rstrip(", \n")
+    for entry in _ENTRY.finditer(text):
+        if entry["gap"] and after_gap and entry.end() < len(text):
             raise InputError(f"{source}: a score is missing after the first {len(scores)}")
         after_gap = bool(entry["gap"])
         if entry["score"]:
@@ -116,7 +117,7 @@ def _plain(token: str) -> str:
 
 
 def _numeric(token: str) -> bool:
-    return _is_number(_plain(token))
+    return is_number(_plain(token))
 
 
 def _score(token: str, place: str) -> float:
@@ -130,11 +131,11 @@ def _score(token: str, place: str) -> float:
     return value
 
 
-def _split(lines: list[tuple[int, str]], source: str) -> list[_Row]:
+def _split(lines: list[tuple[int, str]], source: str) -> list[Row]:
     """The cells of each line. The last line tells what separates them."""
     last = next((line for _, line in reversed(lines) if line.strip(" \t;,")), "")
     mark = next((mark for mark in "\t;," if mark in last), None)
-    rows: list[_Row] = []
+    rows: list[Row] = []
     for number, line in lines:
         if mark is None:
             cells = [cell.strip('"') for cell in re.split(r"\s*[=:]\s*(?=\S+$)|\s(?=\S+$)", line)]
@@ -150,7 +151,7 @@ def _split(lines: list[tuple[int, str]], source: str) -> list[_Row]:
         if cells:
             rows.append((number, cells))
     if mark in ("\t", ";"):
-        _use_decimal_points(source, rows, usual={"."} if mark == "\t" else set())
+        return list(with_decimal_points(source, lambda: rows, mark))
     return rows
 
 
@@ -179,7 +180,7 @@ def _from_table(lines: list[tuple[int, str]], source: str) -> ScoreList:
     return _from_column(rows, int(len(below) > 1 and not _numeric(below[0])), len(below), source)
 
 
-def _from_column(rows: list[_Row], column: int, width: int, source: str) -> ScoreList:
+def _from_column(rows: list[Row], column: int, width: int, source: str) -> ScoreList:
     """The scores are in one column. The labels are the first column of words, or else the first."""
     scores = []
     for line, cells in rows:

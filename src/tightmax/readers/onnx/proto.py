@@ -17,7 +17,8 @@ from torch import Tensor
 from tightmax.errors import InputError, UnsupportedError
 from tightmax.readers.builder.values import checked
 from tightmax.readers.files import MEGABYTE, read_bytes
-from tightmax.readers.onnx.support import MAX_BYTES
+from tightmax.readers.onnx.support import MAX_BYTES, MAX_FIELDS, MAX_NODES
+from tightmax.readers.onnx.wire import has_more_fields
 
 # A protocol buffer of ONNX's schema.
 Message = Any
@@ -60,10 +61,13 @@ def schema() -> Any:
     return module
 
 
-def read_model(path: Path) -> Message:
-    """The model, with its external data read into it."""
-    data = read_bytes(path, MAX_BYTES)
+def parse_model(data: bytes, path: Path) -> Message:
+    """The model in a file's content. `path` names it in messages."""
     model = schema().ModelProto()
+    if has_more_fields(data, model.DESCRIPTOR, MAX_FIELDS):
+        raise InputError(
+            f"{path}: it is not an ONNX model, or is over the limit of {MAX_FIELDS:,} fields"
+        )
     try:
         model.ParseFromString(data)
     except DecodeError:
@@ -78,7 +82,15 @@ def read_model(path: Path) -> Message:
     if not model.graph.output or not model.opset_import:
         missing = "opset" if model.graph.output else "graph"
         raise InputError(f"{path}: it has no {missing}, so it is cut short or not an ONNX model")
-    room = MAX_BYTES - len(data)
+    if len(model.graph.node) > MAX_NODES:
+        raise InputError(f"{path}: the model is over the limit of {MAX_NODES:,} nodes")
+    return model
+
+
+def read_model(path: Path) -> Message:
+    """The model, with its external data read into it."""
+    data = read_bytes(path, MAX_BYTES)
+    model, room = parse_model(data, path), MAX_BYTES - len(data)
     for tensor in stored_tensors(model):
         if tensor.data_location == tensor.EXTERNAL:
             try:

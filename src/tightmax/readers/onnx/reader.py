@@ -35,6 +35,7 @@ def load_file(
         wanted = {output_name}
         nodes = needed(graph.node, wanted)
         interpreter.check_support(nodes)
+        _drop_unread(graph, wanted, output_name)
         stored = {tensor.name for tensor in graph.initializer}
         types = {x.name: x.type.tensor_type for x in graph.input if x.name not in stored}
         name = choose_input({k: proto.dtype_of(t.elem_type) for k, t in types.items()}, perturb)
@@ -70,6 +71,16 @@ def load_file(
             return network
 
         return _with_a_runtime(checked_against)
+
+
+def _drop_unread(graph: Message, wanted: set[str], output: str) -> None:
+    """A runtime would compute the rest too, though nothing has held it to the limits."""
+    for index in reversed(range(len(graph.node))):
+        if wanted.isdisjoint(graph.node[index].output):
+            del graph.node[index]
+    for index in reversed(range(len(graph.output))):
+        if graph.output[index].name != output:
+            del graph.output[index]
 
 
 def _with_a_runtime(checked_against: Callable[[type[Runtime]], LoadedNetwork]) -> LoadedNetwork:

@@ -12,6 +12,7 @@ from tightmax.readers.vnnlib.terms import LARGEST, NUMBER, add, checked, linear
 
 MAX_ALTERNATIVES = 100_000
 MAX_COMPARISONS = 10_000_000
+MAX_TERMS = 1_000_000  # outside plain bounds on inputs; exact arithmetic is slow
 
 # A limit on one input: its index, whether it is from above, its value, and whether it is strict.
 Bound = tuple[int, bool, Decimal | Fraction, bool]
@@ -24,13 +25,17 @@ _ORDERS = {"<=": (True, False), "<": (True, True), ">=": (False, False), ">": (F
 _EQUALITIES = {"=": True, "==": True, "!=": False}
 
 
+def _size(term: str | Expression) -> int:
+    return 1 if isinstance(term, str) else sum(map(_size, term[1:]))
+
+
 class Expander:
     """Expands formulas, and stops once they have grown past the limits."""
 
     def __init__(self, names: Declarations) -> None:
         self.names = names
         self.mentions_output = False
-        self._comparisons = 0
+        self._comparisons = self._terms = 0
 
     def expand(self, item: str | Expression, place: Expression, holds: bool = True) -> Formula:
         """The formula `item`, or its negation if `holds` is false."""
@@ -102,6 +107,9 @@ class Expander:
             if key is not None and key >= 0 and abs(float(right)) < LARGEST:
                 return [((key, below, Decimal(right), strict),)]
 
+        self._terms += _size(left) + _size(right)
+        if self._terms > MAX_TERMS:
+            raise Fault(place.start, f"the file is over the limit of {MAX_TERMS:,} terms")
         form = add({}, linear(left, place, self.names), 1 if below else -1, place)
         add(form, linear(right, place, self.names), -1 if below else 1, place)
         bound = -form.get(None, Fraction(0))

@@ -8,10 +8,11 @@ MAX_DEPTH = 100
 MAX_EXPRESSIONS = 2_000_000
 MAX_WORDS = 5_000_000
 
-# A list of plain words (taken whole, for speed), a parenthesis, a comment, a word with its
-# [indices], bare indices, a string, or any other single character.
+# After any space: a list of plain words (taken whole, for speed), a parenthesis, a word with its
+# [indices], a run of comments, bare indices, a string, any other single character, or the end.
 _TOKEN = re.compile(
-    r'\([^();"\[]*+\)|[()]|[^\s();"\[]+(?:\[[^][();]*+\])?|;.*|\[[^][();]*+\]|"[^"]*+"|\S'
+    r'\s*+(\([^();"\[]*+\)|[()]|[^\s();"\[]+(?:\[[^][();]*+\])?|;.*+(?:\s*+;.*+){0,1000}'
+    r'|\[[^][();]*+\]|"[^"]*+"|\S|\Z)'
 )
 
 
@@ -54,28 +55,31 @@ def parse(text: str) -> list[Expression]:
     outer: list[Expression] = []
     words = 0
     for match in _TOKEN.finditer(text):
-        token = match[0]
+        if not (token := match[1]):
+            break
         if token[0] == "(":
             if len(outer) == MAX_DEPTH:
-                raise Fault(match.start(), f"parentheses nest deeper than the limit of {MAX_DEPTH}")
+                raise Fault(
+                    match.start(1), f"parentheses nest deeper than the limit of {MAX_DEPTH}"
+                )
             inner = Expression(token[1:-1].split(maxsplit=MAX_WORDS))
             words += len(inner)
-            inner.start = match.start()
+            inner.start = match.start(1)
             current.append(inner)
             if token == "(":
                 outer.append(current)
                 current = inner
         elif token == ")":
             if not outer:
-                raise Fault(match.start(), "this ')' closes nothing")
+                raise Fault(match.start(1), "this ')' closes nothing")
             current = outer.pop()
         elif token[0] != ";":
             if not outer:
-                raise Fault(match.start(), f"expected '(' but found {quote(token)}")
+                raise Fault(match.start(1), f"expected '(' but found {quote(token)}")
             current.append(token)
             words += 1
         if words > MAX_WORDS:
-            raise Fault(match.start(), f"the file is over the limit of {MAX_WORDS:,} words")
+            raise Fault(match.start(1), f"the file is over the limit of {MAX_WORDS:,} words")
     if outer:
         raise Fault(top[-1].start, "this '(' is never closed; is the file cut short?")
     return top

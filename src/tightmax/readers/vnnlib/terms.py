@@ -15,8 +15,9 @@ NUMBER = re.compile(
     r"[+-]?(?:[0-9]{1,400}(?:\.[0-9]{0,1100})?|\.[0-9]{1,1100})(?:[eE][+-]?[0-9]{1,3})?"
 )
 LARGEST = 1e308
-_LARGEST_WHOLE = int(LARGEST)  # which a Fraction compares with far faster
+_LARGEST_WHOLE = int(LARGEST)
 _MAX_BITS = 8192
+_ONE = Fraction(1)
 
 
 def linear(term: str | Expression, place: Expression, names: Declarations) -> Linear:
@@ -24,7 +25,7 @@ def linear(term: str | Expression, place: Expression, names: Declarations) -> Li
     if isinstance(term, str):
         if NUMBER.fullmatch(term):
             return {None: checked(Fraction(Decimal(term)), place)}
-        return {names.key(term, place): Fraction(1)}
+        return {names.key(term, place): _ONE}
     if term.head not in ("+", "-", "*", "/") or len(term) < 2:
         raise Fault(term.start, f"expected a term made with + - * / but found {quote(term)}")
     total, *others = (linear(part, term, names) for part in term[1:])
@@ -34,7 +35,7 @@ def linear(term: str | Expression, place: Expression, names: Declarations) -> Li
         for other in others:
             add(total, other, 1 if term.head == "+" else -1, term)
         return total
-    scale = Fraction(1)
+    scale = _ONE
     for other in others:
         if term.head == "*" and not other.keys() <= {None}:
             total, other = other, total
@@ -50,13 +51,16 @@ def linear(term: str | Expression, place: Expression, names: Declarations) -> Li
 def add(total: Linear, other: Linear, factor: Fraction | int, place: Expression) -> Linear:
     """Add `factor · other` to `total`, in place, and drop the weights that cancel."""
     for key, weight in other.items():
-        total[key] = checked(total.get(key, 0) + factor * weight, place)
+        if factor != 1:
+            weight = -weight if factor == -1 else weight * factor
+        total[key] = checked(total[key] + weight if key in total else weight, place)
         if not total[key]:
             del total[key]
     return total
 
 
 def checked(value: Fraction, place: Expression) -> Fraction:
-    if abs(value) > _LARGEST_WHOLE or value.denominator.bit_length() > _MAX_BITS:
+    top, bottom = value.as_integer_ratio()
+    if bottom.bit_length() > _MAX_BITS or abs(top) > _LARGEST_WHOLE * bottom:
         raise Fault(place.start, f"a number here is above {LARGEST:g} or has too many digits")
     return value

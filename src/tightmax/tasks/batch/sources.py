@@ -28,7 +28,7 @@ class Source:
     def of(cls, path: PathLike, limit: int = MAX_BYTES) -> "Source":
         path = locate(path)
         content = read_bytes(path, limit)
-        companions = _external_data(content, path.parent)
+        companions = _external_data(content, path)
         digest = hashlib.sha256(content)
         for name in companions:
             digest.update(read_bytes(path.parent / name, limit))
@@ -66,20 +66,15 @@ def network(source: Source) -> "Network":
     return load(source.path)
 
 
-def _external_data(content: bytes, folder: Path) -> tuple[str, ...]:
-    """The files inside `folder` that an ONNX model refers to. The reader reports bad references."""
+def _external_data(content: bytes, path: Path) -> tuple[str, ...]:
+    """The files in its folder that an ONNX model refers to. The reader reports bad references."""
     if b"\n\x08location" not in content:  # how protobuf writes the key of such a reference
         return ()
-    from google.protobuf.message import DecodeError
-
     from tightmax.readers.onnx import proto
 
-    try:
-        tensors = proto.stored_tensors(proto.schema().ModelProto.FromString(content))
-    except DecodeError:
-        return ()
+    tensors = proto.stored_tensors(proto.parse_model(content, path))
     names = {item.value for t in tensors for item in t.external_data if item.key == "location"}
-    return tuple(sorted(name for name in names if _is_inside(name, folder)))
+    return tuple(sorted(name for name in names if _is_inside(name, path.parent)))
 
 
 def _is_inside(name: str, folder: Path) -> bool:

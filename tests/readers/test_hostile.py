@@ -1,0 +1,80 @@
+"""Small files that ask for a great deal of memory or time."""
+
+import gzip
+import re
+
+import numpy as np
+import pytest
+from readers.model_tools import assert_matches_original, node, onnx_model, saved
+from tiny_files import query
+
+import tightmax as tm
+from tightmax.readers import tables
+from tightmax.readers.onnx import proto
+from tightmax.readers.onnx.wire import has_more_fields
+from tightmax.readers.vnnlib import formulas, parse_property
+
+
+def count_fields(message):
+    count = 0
+    for field, value in message.ListFields():
+        if field.message_type is not None:
+            children = [value] if hasattr(value, "ListFields") else value
+            count += sum(1 + count_fields(child) for child in children)
+        else:
+            count += 1 if isinstance(value, str | bytes | int | float) else len(value)
+    return count
+
+
+def test_fields_are_counted_at_every_depth():
+    nodes = [node("LeakyRelu", ["x"], ["h"], alpha=0.5), node("MatMul", ["h", "w"], ["y"])]
+    model = onnx_model(nodes, {"x": [1, 300]}, {"w": np.ones((300, 200))})
+    data, count = model.SerializeToString(), count_fields(model)
+    assert has_more_fields(data, model.DESCRIPTOR, count - 1)
+    assert not has_more_fields(data, model.DESCRIPTOR, count)
+    assert not has_more_fields(data[:1000], model.DESCRIPTOR, count)
+
+
+def test_a_flood_of_empty_nodes_is_refused_before_it_is_parsed(tmp_path, monkeypatch):
+    monkeypatch.setattr(proto, "MAX_FIELDS", 1000)
+    model = onnx_model([node("Relu", ["x"], ["y"])], {"x": [1]})
+    model.graph.node.extend(type(model.graph.node[0])() for _ in range(2000))
+    with pytest.raises(tm.InputError, match=r"model.onnx: .*limit of 1,000 fields"):
+        tm.load(saved(model, tmp_path))
+
+
+def test_nodes_that_the_output_does_not_need_are_never_run(tmp_path):
+    nodes = [node("ConstantOfShape", ["huge"], ["other"]), node("Relu", ["x"], ["y"])]
+    model = onnx_model(nodes, {"x": [2]}, {"huge": [2**30, 2**30]}, outputs=("y", "other"))
+    assert_matches_original(tm.load(saved(model, tmp_path)))
+
+
+def test_terms_are_counted_across_assertions(monkeypatch):
+    monkeypatch.setattr(formulas, "MAX_TERMS", 30)
+    assertion = "(assert (<= (+ Y_0 X_0) 1))"
+    assert parse_property(query([(0, 1)] * 50, 1, assertion * 10)).cases
+    with pytest.raises(tm.InputError, match="limit of 30 terms"):
+        parse_property(query([(0, 1)], 1, assertion * 11))
+
+
+@pytest.mark.parametrize(
+    ("limit", "value", "message"),
+    [
+        ("MAX_LINES", 5, "limit of 5 lines"),
+        ("MAX_CELLS", 20, "limit of 20 cells"),
+        ("MAX_LINE_BYTES", 4, "line 1: the line is over the limit"),
+        ("MAX_TABLE_BYTES", 50, "the content is over the limit"),
+    ],
+)
+def test_table_limits(tmp_path, monkeypatch, limit, value, message):
+    (tmp_path / "d.csv").write_bytes(gzip.compress(b"1,2,3\n" * 100))
+    monkeypatch.setattr(tables, limit, value)
+    with pytest.raises(tm.InputError, match=re.escape(message)):
+        tables.read_data(tmp_path / "d.csv")
+
+
+def test_whole_numbers_count_as_the_floats_that_they_become(tmp_path, monkeypatch):
+    np.savez(tmp_path / "d.npz", x=np.zeros((1, 1000), np.uint8), y=[0])
+    monkeypatch.setattr(tables, "MAX_ARRAY_BYTES", 4000)
+    with pytest.raises(tm.InputError, match="the arrays are over the limit"):
+        tables.read_data(tmp_path / "d.npz")
