@@ -138,7 +138,7 @@ def summary(history):
 def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--seeds", type=int, default=5)
-    parser.add_argument("--steps", type=int, default=400)
+    parser.add_argument("--steps", type=int, default=300)
     parser.add_argument("--task", type=int, choices=range(len(TASKS)), help="by default, all")
     options = parser.parse_args()
     torch.set_num_threads(1)

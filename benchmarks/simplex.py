@@ -1,7 +1,7 @@
 """Speed, error, memory and start-up of the simplex maps, with their peers in the same run.
 
 pip install entmax
-python benchmarks/simplex.py [dense] [sparse] [small] [error] [memory] [start] [--threads N]
+python benchmarks/simplex.py [dense awkward sparse small error memory start] [--threads N]
 """
 
 import argparse
@@ -101,9 +101,14 @@ def dense(options):
     compare(list(dict.fromkeys(shapes)), options)
 
 
+def awkward(options):
+    """Microseconds for narrow inner axes, and for too few rows to give each thread its own."""
+    compare([(8_192, 10, 3), (1_024, 32, 8), (1, 512, 512), (1, 32_000, 8), (1, 128_000)], options)
+
+
 def small(options):
     """Microseconds for calls so small that Python's overhead is most of the time."""
-    compare([(1, 10), (64, 10), (1, 1_000), (64, 128)], options)
+    compare([(1, 10), (64, 10), (1, 1_000), (64, 128), (32, 1_000)], options)
 
 
 def sparse(options):
@@ -235,7 +240,7 @@ def start(options):
 
 
 def main():
-    parts = {part.__name__: part for part in (dense, sparse, small, error, memory, start)}
+    parts = {part.__name__: part for part in (dense, awkward, sparse, small, error, memory, start)}
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("parts", nargs="*", help=f"any of {', '.join(parts)}; by default all")
     parser.add_argument("--threads", type=int, default=torch.get_num_threads())

@@ -6,7 +6,12 @@ from tightmax.simplex import dispatch
 @pytest.fixture
 def use_kernels(monkeypatch):
     """A switch between the kernels and the definitions, whatever the size of the input."""
-    return lambda wanted: monkeypatch.setattr(dispatch, "_wants_kernel", lambda name, size: wanted)
+
+    def switch(wanted):
+        monkeypatch.setattr(dispatch, "_kernels_are_off", lambda: not wanted)
+        monkeypatch.setattr(dispatch, "_wants_kernel", lambda name, size: wanted)
+
+    return switch
 
 
 @pytest.fixture(autouse=True)

@@ -15,17 +15,18 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 import tightmax as tm
 from tightmax.simplex import dispatch
+from tightmax.simplex.kernels import launch, team
 
 DTYPES = [np.float32, np.float64]
 # Along axis 1: short, ragged and long rows; narrow, ragged and wide inner dimensions.
 SHAPES = [(700, k) for k in (1, 3, 8, 15, 16, 17, 33)] + [(3, 1000), (2, 20011)]
 SHAPES += [(2, 5, 3), (2, 300, 2), (1, 129, 16), (1, 256, 31), (1, 40, 64), (2, 9, 301)]
+# Several slabs to a tile, with elements of every size that is copied differently.
+SHAPES += [(301, 3, 2), (90, 7, 2), (70, 5, 3), (40, 127, 5), (50, 4, 12), (30, 2, 63), (5, 27)]
 
 
 @pytest.fixture
 def two_threads(monkeypatch):
-    from tightmax.simplex.kernels import team
-
     monkeypatch.setattr(team, "_MOST_THREADS", 2)
     monkeypatch.setattr(team, "_team", team._Team())
     monkeypatch.setattr(torch, "get_num_threads", lambda: 2)
@@ -54,7 +55,7 @@ def test_kernels_match_definitions(name, dtype, two_threads):
                 target = random.integers(shape[1], size=shape[:1] + shape[2:])
             elif name == "soft_cross_entropy":
                 target = tm.softmax(x.round(), 1, 100, where=x == x)
-            result = dispatch.run_kernel(name, x, 1, temperature, None, target)
+            result = launch.run(name, x, 1, temperature, None, target)
             with np.errstate(all="ignore"):
                 if target is None:
                     expected = dispatch.DEFINITIONS[name](
@@ -71,10 +72,28 @@ def test_kernels_match_definitions(name, dtype, two_threads):
 
 
 @pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize("name", ["softmax", "log_softmax"])
+def test_rows_split_among_threads(name, dtype, two_threads):
+    random, limits = np.random.default_rng(5), np.finfo(dtype)
+    for shape in (1, 70001), (1, 22001, 3), (3, 2001, 33), (1, 257, 301):
+        x = hostile(shape, dtype, random)
+        x[0, : shape[1] * 2 // 3, ...][..., -2:] = -np.inf  # some rows have a chunk with no mass
+        assert launch._is_split(name, *shape[:2], x[0, 0].nbytes, 2)
+        with np.errstate(all="ignore"):
+            expected = dispatch.DEFINITIONS[name](x.astype(np.longdouble), 1, 1.0, np)
+        result = launch.run(name, x, 1, 1.0, None, None)
+        assert_allclose(
+            result, expected, (6 if name == "softmax" else 400) * limits.eps, limits.tiny
+        )
+        x.flat[-1] = np.inf
+        assert launch.run(name, x, 1, 1.0, None, None) is None
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
 @pytest.mark.parametrize("function", [tm.softmax, tm.log_softmax, tm.sparsemax, tm.entmax])
 def test_backward_kernels_match_autograd(function, dtype, use_kernels):
     random = np.random.default_rng(1)
-    for shape in (50, 3), (5, 37), (2, 300, 2), (2, 9, 21):
+    for shape in (50, 3), (5, 37), (2, 300, 2), (2, 9, 21), (9, 5, 3):
         x = torch.tensor(random.standard_normal(shape).astype(dtype), requires_grad=True)
         gradient, gradients = torch.randn_like(x), []
         for kernel in False, True:
@@ -181,6 +200,18 @@ def test_fork_after_threads_have_run():
     )
 
 
+@pytest.mark.skipif(not hasattr(os, "fork"), reason="needs fork")
+def test_fork_while_another_thread_loads_a_kernel():
+    run_python(
+        "import os, signal, sys, threading, time, tightmax\n"
+        "threading.Thread(target=tightmax.softmax, args=([1, 1],)).start()\n"
+        "while 'numba' not in sys.modules: time.sleep(0.001)\n"
+        "if os.fork() == 0: signal.alarm(100); os._exit(int(tightmax.softmax([1, 1])[0] != 0.5))\n"
+        "assert os.wait()[1] == 0",
+        TIGHTMAX_KERNELS="always",
+    )
+
+
 def test_compiles_where_no_cache_can_be_written():
     import numba
 
@@ -188,3 +219,20 @@ def test_compiles_where_no_cache_can_be_written():
 
     # Numba finds no folder for a function without a file, just as in a read-only installation.
     assert cached(numba.njit, "int64(int64)", eval("lambda n: n + 1"))(1) == 2
+
+
+@pytest.mark.parametrize("suffix", ["nbi", "nbc"])
+def test_compiles_where_the_cache_is_damaged(suffix, tmp_path, monkeypatch):
+    import numba
+
+    from tightmax.simplex.kernels.compiling import cached
+
+    def successor(n):
+        return n + 1
+
+    monkeypatch.setattr(numba.config, "CACHE_DIR", str(tmp_path))
+    cached(numba.njit, "int64(int64)", successor)
+    (path,) = tmp_path.rglob(f"*.{suffix}")
+    for damaged in path.read_bytes()[:50], b"":
+        path.write_bytes(damaged)
+        assert cached(numba.njit, "int64(int64)", successor)(1) == 2

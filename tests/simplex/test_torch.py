@@ -7,9 +7,11 @@ import numpy as np
 import pytest
 import torch
 from torch.testing import assert_close
+from torch.utils.checkpoint import checkpoint
 
 import tightmax as tm
 from tightmax import nn
+from tightmax.simplex import dispatch
 
 MAPS = [
     nn.Softmax(),
@@ -101,6 +103,29 @@ def test_jacobian_products(alpha):
     options = {"alpha": alpha, "temperature": 2, "where": KEEP}
     _, expected = torch.autograd.functional.jvp(partial(tm.entmax, **options), x, vector)
     assert_close(torch.tensor(tm.entmax_jvp(x.numpy(), vector.numpy(), **options)), expected)
+
+
+@pytest.mark.parametrize(
+    "function",
+    [*MAPS[:3], nn.LogSoftmax(), nn.Stablemax(), tm.logsumexp]
+    + [partial(loss, target=[0, 1, 3]) for loss in LOSSES[:2]],
+)
+def test_a_kernel_may_load_before_a_checkpoint_is_recomputed(function, use_kernels, monkeypatch):
+    x = normal(3, 4)
+    (expected,) = torch.autograd.grad(function(x).square().sum(), x)
+    for before, after in (False, False), (False, True):
+        use_kernels(True)
+        monkeypatch.setattr(dispatch, "_wants_kernel", lambda name, size, wanted=before: wanted)
+        result = checkpoint(function, x, use_reentrant=False)
+        monkeypatch.setattr(dispatch, "_wants_kernel", lambda name, size, wanted=after: wanted)
+        assert_close(torch.autograd.grad(result.square().sum(), x)[0], expected)
+
+
+@pytest.mark.parametrize("where", [None, KEEP])
+def test_the_input_can_still_be_resized(where, both_paths):
+    x = torch.ones(3, 4)
+    tm.softmax(x, where=where)
+    assert x.resize_(100).shape == (100,)
 
 
 def test_function_transforms(use_kernels):

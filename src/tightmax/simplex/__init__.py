@@ -6,7 +6,7 @@ definitions, sparse        one array-API definition of each map
 weights                    the functions g of the family g(x)/Σg(x)
 dispatch                   chooses between a definition, a kernel and the exported form
 pieces                     keeps temporary arrays small
-tensors                    everything that needs torch
+tensors, autograd          everything that needs torch
 kernels                    everything that needs numba
 """
 

@@ -5,13 +5,14 @@ import os
 from collections import Counter
 from collections.abc import Callable
 from dataclasses import replace
-from functools import partial
+from functools import cache, partial
+from importlib import import_module
 from typing import Any
 
 import numpy as np
 
-from tightmax.simplex import definitions, sparse
-from tightmax.simplex.pieces import can_be_cut, in_pieces
+from tightmax.simplex import definitions, kernels, sparse
+from tightmax.simplex.pieces import PIECE, can_be_cut, in_pieces
 from tightmax.simplex.scores import (
     MILD_TEMPERATURES,
     Array,
@@ -34,29 +35,28 @@ DEFINITIONS: dict[str, Callable[..., Array]] = {
 # call, for the second large call of the process, or for many small ones.
 _HUGE, _LARGE, _MANY = 1 << 22, 1 << 14, 500
 _calls: Counter[str] = Counter()
-_launch: Any = None
+
+
+def _kernels_are_off() -> bool:
+    never = os.environ.get("TIGHTMAX_KERNELS") == "never"
+    return never or os.environ.get("NUMBA_DISABLE_JIT", "0") != "0"
 
 
 def _wants_kernel(name: str, size: int) -> bool:
     if _calls[name] >= _MANY:
         return True
-    policy = os.environ.get("TIGHTMAX_KERNELS")
-    if policy == "never" or os.environ.get("NUMBA_DISABLE_JIT", "0") != "0":
+    if _kernels_are_off():
         return False
     _calls["large"] += size >= _LARGE
-    at_once = policy == "always" or size >= _HUGE or (size >= _LARGE and _calls["large"] > 1)
-    _calls[name] += _MANY if at_once else 1
+    at_once = size >= _HUGE or (size >= _LARGE and _calls["large"] > 1)
+    _calls[name] += _MANY if at_once or os.environ.get("TIGHTMAX_KERNELS") == "always" else 1
     return _calls[name] >= _MANY
 
 
-def run_kernel(name: str, *arguments: Any) -> Array:
-    """kernels.launch.run, imported on first use."""
-    global _launch
-    if _launch is None:
-        from tightmax.simplex.kernels import launch
-
-        _launch = launch
-    return _launch.run(name, *arguments)
+@cache
+def _launch() -> Any:
+    with kernels.LOADING:
+        return import_module("tightmax.simplex.kernels.launch")
 
 
 def _goes_in_pieces(scores: Scores, target: Array) -> bool:
@@ -71,25 +71,33 @@ def _goes_in_pieces(scores: Scores, target: Array) -> bool:
 
 
 def _frugally(
-    function: Callable[[Scores, Array], Array], scores: Scores, target: Array = None
+    function: Callable[[Scores, Array], Array],
+    scores: Scores,
+    target: Array = None,
+    growth: int = 32,
 ) -> Array:
-    """function(scores, target), in pieces where that is possible."""
+    """function(scores, target), in pieces where that is possible.
+
+    The function's temporary arrays take up to `growth` times the memory of its scores.
+    """
 
     def on_piece(values: Array, mask: Array, target: Array) -> Array:
         return function(replace(scores, values=values, mask=mask), target)
 
     with scores.quietly():
-        if _goes_in_pieces(scores, target):
-            return in_pieces(on_piece, scores.values, scores.mask, target, scores.axis, scores.xp)
-        return function(scores, target)
+        if not _goes_in_pieces(scores, target):
+            return function(scores, target)
+        x = scores.values
+        most = min(math.prod(x.shape) // growth, PIECE)
+        return in_pieces(on_piece, x, scores.mask, target, scores.axis, scores.xp, most)
 
 
-def _on_array(run: Callable[..., Array], name: str, scores: Scores, target: Array) -> Array:
-    return run(name, scores.values, scores.axis, scores.temperature, scores.mask, target)
+def _on_array(launch: Any, name: str, scores: Scores, other: Array) -> Array:
+    return launch.run(name, scores.values, scores.axis, scores.temperature, scores.mask, other)
 
 
-def _by_kernel(name: str, scores: Scores, target: Array = None) -> Array:
-    """The result, or None if no kernel applies."""
+def by_kernel(name: str, scores: Scores, other: Array = None) -> Array:
+    """The result, or None if no kernel applies. `other` is a target or an arriving gradient."""
     x = scores.values
     if not MILD_TEMPERATURES[0] < scores.temperature < MILD_TEMPERATURES[1]:
         return None
@@ -100,14 +108,21 @@ def _by_kernel(name: str, scores: Scores, target: Array = None) -> Array:
     elif is_tensor(x):
         import tightmax.simplex.tensors as tensors  # several times faster than `from … import`
 
-        if not (tensors.suit_kernels(x, scores.mask, target) and _wants_kernel(name, x.numel())):
+        if not tensors.suit_kernels(x, scores.mask, other):
             return None
-        run = tensors.by_kernel
+        if tensors.learns(x, other):
+            import tightmax.simplex.autograd as autograd
+
+            unsuited = name == "soft_cross_entropy" or _kernels_are_off()
+            return None if unsuited else autograd.recorded(name, scores, other)
+        if not _wants_kernel(name, x.numel()):
+            return None
+        run = tensors.run_kernel
     else:
         return None
     if x.itemsize < 4:  # kernels need a float32 copy
-        return _frugally(partial(run, run_kernel, name), scores, target)
-    return run(run_kernel, name, scores, target)
+        return _frugally(partial(run, _launch(), name), scores, other, growth=8)
+    return run(_launch(), name, scores, other)
 
 
 def _apply(definition: Callable[..., Array], scores: Scores, _: None = None) -> Array:
@@ -116,7 +131,7 @@ def _apply(definition: Callable[..., Array], scores: Scores, _: None = None) -> 
 
 def evaluate(name: str, scores: Scores) -> Array:
     """One of DEFINITIONS. Here and below, the result may be wider than the scores' float type."""
-    result = _by_kernel(name, scores)
+    result = by_kernel(name, scores)
     if result is not None:
         return result
     if name in ("softmax", "log_softmax") and is_exporting(scores.values):
@@ -144,7 +159,7 @@ def _defined_cross_entropy(scores: Scores, target: Array) -> Array:
 
 def cross_entropy(scores: Scores, target: Array) -> Array:
     soft = target.ndim == scores.values.ndim
-    result = _by_kernel("soft_cross_entropy" if soft else "cross_entropy", scores, target)
+    result = by_kernel("soft_cross_entropy" if soft else "cross_entropy", scores, target)
     return _frugally(_defined_cross_entropy, scores, target) if result is None else result
 
 

@@ -19,14 +19,16 @@ def in_pieces(
     target: Array,
     axis: int,
     xp: Namespace,
+    most: int = PIECE,
 ) -> Array:
     """function(x, mask, target) in x's float type, or None if it is None for any piece.
 
     The target and the result are shaped like x, with or without `axis`. Only x may not be None.
+    A piece has about `most` elements, but is never less than a row.
     """
     shape = tuple(x.shape)
     cut = next(d for d in range(x.ndim) if d != axis and shape[d] > 1)
-    step = max(PIECE * shape[cut] // math.prod(shape), 1)
+    step = max(most * shape[cut] // math.prod(shape), 1)
     mask = None if mask is None else xp.broadcast_to(mask, shape)
 
     def piece(array: Array, start: int) -> Array:
@@ -39,8 +41,8 @@ def in_pieces(
     for start in range(0, shape[cut], step):
         parts = piece(x, start), piece(mask, start), piece(target, start)
         result = (
-            in_pieces(function, *parts, axis, xp)
-            if can_be_cut(parts[0], axis)
+            in_pieces(function, *parts, axis, xp, most)
+            if math.prod(parts[0].shape) > max(2 * most, shape[axis])
             else function(*parts)
         )
         if result is None:

@@ -1,42 +1,46 @@
-"""What only torch needs: autograd around the kernels, and the forms that exported graphs hold."""
+"""What only torch needs: passing tensors to kernels, and the forms that exported graphs hold."""
 
 import math
-from collections.abc import Callable
 from typing import Any
 
 import array_api_compat.torch as xp
+import numpy as np
 import torch
 from torch import Tensor
 from torch.autograd import forward_ad
 
-from tightmax.simplex import definitions
 from tightmax.simplex.scores import Scores
 from tightmax.simplex.weights import Weight
 
 _PLAIN = (Tensor, torch.nn.Parameter)
 
-Runner = Callable[..., Any]  # kernels.launch.run
+
+def _is_traced() -> bool:
+    return torch.compiler.is_compiling() or torch.jit.is_tracing()
 
 
-def has_values(x: Tensor) -> bool:
-    """Whether x holds numbers, rather than standing for them in a tracer or a transform."""
-    if torch.compiler.is_compiling() or torch.jit.is_tracing() or type(x) not in _PLAIN:
-        return False
+def _has_memory(x: Tensor) -> bool:
     try:
-        return x.data_ptr() != 0
+        return type(x) in _PLAIN and x.data_ptr() != 0
     except RuntimeError:  # inside torch.func, or a sparse layout
         return False
 
 
+def has_values(x: Tensor) -> bool:
+    """Whether x holds numbers, rather than standing for them in a tracer or a transform."""
+    return not _is_traced() and _has_memory(x)
+
+
 def suit_kernels(*tensors: Tensor | None) -> bool:
     """Whether these are ordinary CPU tensors, whose operations nothing else needs to see."""
+    if _is_traced() or torch.overrides.has_torch_function(tensors):
+        return False
     for x in tensors:
-        if x is not None and not (
-            has_values(x)
-            and x.is_cpu
-            and not torch.overrides.has_torch_function((x,))
-            and forward_ad.unpack_dual(x).tangent is None
-        ):
+        if x is None:
+            continue
+        if not (_has_memory(x) and x.is_cpu):
+            return False
+        if x.is_floating_point() and forward_ad.unpack_dual(x).tangent is not None:
             return False
     return True
 
@@ -48,99 +52,35 @@ def learns(x: Tensor, target: Tensor | None) -> bool:
     ) and torch.is_grad_enabled()
 
 
-def _as_numpy(x: Tensor) -> Any:
+def _as_numpy(x: Tensor | None) -> Any:
+    if x is None:
+        return None
     if x.itemsize < 4 and x.is_floating_point():
         x = x.float()
-    return x.numpy(force=x.requires_grad or x.is_neg())
+    # Tensor.numpy would forbid the user's tensor ever to be resized again.
+    return np.from_dlpack(x.detach().resolve_neg())
 
 
-def _run(
-    run: Runner, name: str, x: Tensor, axis: int, temperature: float, mask: Any, other: Any
-) -> Any:
-    mask = None if mask is None else _as_numpy(mask)
-    other = None if other is None else _as_numpy(other)
-    result = run(name, _as_numpy(x), axis, temperature, mask, other)
+def _lies_ready(x: Tensor, dtype: torch.dtype) -> bool:
+    return x.dtype is dtype and x.is_contiguous() and not x.is_neg()
+
+
+def run_kernel(launch: Any, name: str, scores: Scores, other: Tensor | None) -> Tensor | None:
+    """The result of a kernel of the module `launch`, unseen by autograd. None if it declines."""
+    x, axis, temperature = scores.values, scores.axis, scores.temperature
+    double = x.dtype is torch.float64
+    dtype = torch.float64 if double else torch.float32
+    if (
+        scores.mask is None
+        and _lies_ready(x, dtype)
+        and (other is None or _lies_ready(other, dtype if other.ndim == x.ndim else torch.int64))
+    ):
+        addresses = x.data_ptr(), (x if other is None else other).data_ptr()
+        result = launch.run_at(name, double, addresses, tuple(x.shape), axis, temperature)
+    else:
+        arrays = _as_numpy(scores.mask), _as_numpy(other)
+        result = launch.run(name, _as_numpy(x), axis, temperature, *arrays)
     return None if result is None else torch.from_numpy(result)
-
-
-def by_kernel(run: Runner, name: str, scores: Scores, target: Tensor | None) -> Tensor | None:
-    """A kernel's result with its place in the autograd graph, or None if the kernel declines."""
-    x = scores.values
-    learning = learns(x, target)
-    if learning and name == "soft_cross_entropy":
-        return None
-    try:
-        result = _run(run, name, x, scores.axis, scores.temperature, scores.mask, target)
-        if result is None or not learning:
-            return result
-        return _Kernel.apply(scores.widened(), [result], run, name, scores, target)
-    except RuntimeError:  # torch.func refuses even ordinary tensors while a transform is active
-        return None
-
-
-class _Kernel(torch.autograd.Function):
-    """Gives a finished result its derivatives. The list hides it from autograd until then."""
-
-    @staticmethod
-    def forward(
-        ctx: Any,
-        x: Tensor,
-        result: list[Tensor],
-        run: Runner,
-        name: str,
-        scores: Scores,
-        target: Any,
-    ) -> Tensor:
-        ctx.call = run, name, scores.axis, scores.temperature
-        if name in ("logsumexp", "cross_entropy"):
-            ctx.save_for_backward(result[0], x, scores.mask, target)
-        else:
-            ctx.save_for_backward(result[0])
-        return result[0]
-
-    @staticmethod
-    def backward(ctx: Any, gradient: Tensor) -> Any:
-        result, *inputs = ctx.saved_tensors
-        rule: Callable[..., Tensor] = _reduction_gradient if inputs else _map_gradient
-        return rule(*ctx.call, gradient, result, *inputs), None, None, None, None, None
-
-
-def _map_gradient(
-    run: Runner, name: str, axis: int, temperature: float, gradient: Tensor, result: Tensor
-) -> Tensor:
-    if not torch.is_grad_enabled() and suit_kernels(gradient):
-        return _run(run, f"{name}_backward", result, axis, temperature, None, gradient)
-    if name in definitions.ALPHAS:
-        return (
-            definitions.jacobian_product(result, gradient, definitions.ALPHAS[name], axis, xp)
-            / temperature
-        )
-    gradient = torch.where(result == -math.inf, 0.0, gradient)
-    return (gradient - result.exp() * gradient.sum(axis, keepdim=True)) / temperature
-
-
-def _reduction_gradient(
-    run: Runner,
-    name: str,
-    axis: int,
-    temperature: float,
-    gradient: Tensor,
-    result: Tensor,
-    x: Tensor,
-    mask: Any,
-    target: Any,
-) -> Tensor:
-    """p for log-sum-exp, and p − onehot for cross-entropy."""
-    factor = torch.where(result.isinf(), 0.0, gradient / temperature).unsqueeze(axis)
-    in_place = not torch.is_grad_enabled() and suit_kernels(gradient)
-    scores = Scores(x, axis, temperature, mask, xp, x.dtype)
-    p = by_kernel(run, "softmax", scores, None)
-    if p is None:
-        p = definitions.softmax(scores.masked(), axis, temperature, xp)
-    if target is not None:  # p − 1 at the target is expm1(−loss), which does not cancel
-        scatter = p.scatter_ if in_place else p.scatter
-        p = scatter(axis, target.unsqueeze(axis), torch.expm1(-result).unsqueeze(axis))
-    return p.mul_(factor) if in_place else p * factor
 
 
 def _scaled(scores: Scores) -> Tensor:

@@ -3,6 +3,7 @@
 import hashlib
 from collections.abc import Callable
 from pathlib import Path
+from pickle import PickleError
 from typing import Any
 
 import numba
@@ -45,5 +46,5 @@ def cached(decorator: Any, signature: Any, function: Callable[..., Any], **optio
     function.__qualname__ = f"{function.__name__}_{_VERSION}"
     try:
         return decorator(signature, cache=True, **OPTIONS, **options)(function)
-    except (RuntimeError, OSError):  # no folder is writable, or the disk is full
+    except (RuntimeError, OSError, EOFError, PickleError):  # read-only, full or damaged
         return decorator(signature, **OPTIONS, **options)(function)

@@ -2,6 +2,7 @@
 
 The array is C-contiguous with shape (outer, length, inner), and is normalised along `length`.
 A job is the tuple (kernel, traits, x, other, out, outer, length, inner) of addresses and sizes.
+A slab is one (length, inner) part. Those that would not fill vectors are gathered in a tile.
 
 Threads meet at a board of int64 words. The caller posts a job, opens it and starts work at once.
 Each thread takes blocks from its own share first, so that it meets the same memory in every call,
@@ -21,16 +22,21 @@ from tightmax.simplex.kernels.native import (
     stack_address,
 )
 from tightmax.simplex.kernels.simd import BLOCK_ROWS, VECTOR_BYTES, Pointer
+from tightmax.simplex.kernels.split import RECORD
+from tightmax.simplex.kernels.sweeps import FOLD
+from tightmax.simplex.kernels.tiles import transpose
 
 # A kernel's traits, as bits.
 DOUBLE = 1  # float64, not float32
 PAIRED = 2  # `other` is shaped like x
 INDEXED = 4  # `other` is one int64 for each row
 REDUCES = 8  # `out` is one number for each row
+PHASE, CHUNKS = 1 << 4, 1 << 8  # the units of two counts, for the kernels in `split`
 
 _BLOCK_BYTES = 12288  # a block and its result stay in the first-level cache
-_TILE_BYTES = 8192
-_SHORT_ROW_BYTES = VECTOR_BYTES  # shorter rows are transposed, so that vectors run across them
+_TILE_BYTES = 16384
+_SHORT_ROW_BYTES = 112  # on shorter rows, summing the lanes costs more than transposing
+_SMALL_SLAB_BYTES = 1024
 
 # The board. Words that different threads write are a cache line apart.
 _SCALE, _THREADS, _ROUND, _INSIDE, _DECLINED, _SHARES = 8, 9, 16, 24, 32, 40
@@ -49,73 +55,100 @@ def _item_bytes(job: Job) -> int:
     return 8 if job[1] & DOUBLE else 4
 
 
-@compiled
-def _plan(job: Job) -> tuple[int, int]:
-    """The rows in a block, and the number of blocks."""
+@inlined
+def _is_tiled(job: Job) -> bool:
     outer, length, inner = job[5:]
     item = _item_bytes(job)
-    if inner > 1:
-        rows = BLOCK_ROWS
-        while rows * item > 4 * VECTOR_BYTES and outer * inner < 4 * rows:
-            rows //= 2  # leave some for other threads
-        if outer == 1 and inner * item == 4 * VECTOR_BYTES:
-            rows = inner // 2
-        return rows, outer * ((inner + rows - 1) // rows)
-    if length * item < _SHORT_ROW_BYTES:
-        rows = _TILE_BYTES // (length * VECTOR_BYTES) * (VECTOR_BYTES // item)
-    else:
-        rows = max(_BLOCK_BYTES // (length * item), 1)
-    rows = min(rows, BLOCK_ROWS)
-    return rows, (outer + rows - 1) // rows
+    if inner == 1:
+        return length * item < _SHORT_ROW_BYTES
+    narrow = inner * item < VECTOR_BYTES and length < FOLD
+    small = inner < BLOCK_ROWS // 4 and length * inner * item <= _SMALL_SLAB_BYTES
+    return outer > 1 and (narrow or small)
 
 
 @inlined
-def _copy_grid(source: Pointer, target: Pointer, rows: int, length: int, steps: Any) -> None:
-    source_row, source_item, target_row, target_item = steps
-    for k in range(length):
-        for row in range(rows):
-            target[row * target_row + k * target_item] = source[row * source_row + k * source_item]
+def _columns(job: Job, threads: int) -> int:
+    """How wide to cut slabs: evenly, and among threads only if there are too few to go round."""
+    outer, _, inner = job[5:]
+    item = _item_bytes(job)
+    lanes, sharers = VECTOR_BYTES // item, max(threads // outer, 1)
+    parts = sharers * ((inner - 1) // (sharers * BLOCK_ROWS) + 1)
+    # Threads that write narrow strips side by side keep taking cache lines from each other.
+    narrowest = lanes if job[1] & REDUCES else 2 * lanes
+    return max(lanes * ((inner - 1) // (parts * lanes) + 1), narrowest)
 
 
 @compiled
-def _transpose(item: int, source: int, target: int, rows: int, length: int, steps: Any) -> None:
-    if item == 8:
-        _copy_grid(pointer_to(source, np.int64), pointer_to(target, np.int64), rows, length, steps)
-    else:
-        _copy_grid(pointer_to(source, np.int32), pointer_to(target, np.int32), rows, length, steps)
+def _plan(job: Job, threads: int) -> tuple[int, int]:
+    """The rows in a block, and the number of blocks."""
+    outer, length, inner = job[5:]
+    item = _item_bytes(job)
+    if job[1] >= CHUNKS:
+        return BLOCK_ROWS, job[1] // CHUNKS * outer * ((inner - 1) // BLOCK_ROWS + 1)
+    if _is_tiled(job):
+        rows = min(_TILE_BYTES // (length * VECTOR_BYTES) * (VECTOR_BYTES // item), BLOCK_ROWS)
+        return rows, (outer + rows // inner - 1) // (rows // inner)
+    if inner > 1:
+        rows = _columns(job, threads)
+        return rows, outer * ((inner + rows - 1) // rows)
+    rows = min(max(_BLOCK_BYTES // (length * item), 1), BLOCK_ROWS)
+    return rows, (outer + rows - 1) // rows
+
+
+def table_size(chunks: int, outer: int, inner: int) -> int:
+    """The numbers in the table that a split job has as its `other`."""
+    return RECORD * chunks * outer * ((inner - 1) // BLOCK_ROWS + 1)
+
+
+@inlined
+def _run_chunk(job: Job, scale: float, index: int) -> int:
+    kernel, traits, x, table, out, outer, length, inner = job
+    item, chunks, parts = _item_bytes(job), traits // CHUNKS, (inner - 1) // BLOCK_ROWS + 1
+    chunk, group = divmod(index, outer * parts)
+    slab, column = group // parts, group % parts * BLOCK_ROWS
+    first, stop = length * chunk // chunks, length * (chunk + 1) // chunks
+    start = ((slab * length + first) * inner + column) * item
+    header = stack_address(32)
+    words = pointer_to(header, np.int64)
+    words[0], words[1], words[2] = traits % CHUNKS // PHASE, chunk, chunks
+    words[3] = table + group * chunks * RECORD * item
+    rows, stride = min(BLOCK_ROWS, inner - column), inner if inner > 1 else 0
+    return call_kernel(kernel, (x + start, header, out + start, rows, stop - first, stride), scale)
 
 
 @compiled
 def _run_block(job: Job, scale: float, most_rows: int, index: int) -> int:
+    if job[1] >= CHUNKS:
+        return _run_chunk(job, scale, index)
     kernel, traits, x, other, out, outer, length, inner = job
-    item = _item_bytes(job)
-    if inner > 1:
-        slab, part = divmod(index, (inner + most_rows - 1) // most_rows)
-        first_row = slab * inner + part * most_rows
-        start = (slab * length * inner + part * most_rows) * item
-        rows, stride = min(most_rows, inner - part * most_rows), inner
+    item, tiled, slabs = _item_bytes(job), _is_tiled(job), 1
+    if tiled or inner == 1:
+        slab, column = index * (most_rows // inner), 0
+        slabs = min(most_rows // inner, outer - slab)
+        rows, stride = slabs * inner, 0
     else:
-        first_row = index * most_rows
-        start = first_row * length * item
-        rows, stride = min(most_rows, outer - first_row), 0
+        slab, part = divmod(index, (inner + most_rows - 1) // most_rows)
+        column = part * most_rows
+        rows, stride = min(most_rows, inner - column), inner
+    first_row, start = slab * inner + column, (slab * length * inner + column) * item
     x += start
     other += 8 * first_row if traits & INDEXED else start
     out += item * first_row if traits & REDUCES else start
-    if stride or length * item >= _SHORT_ROW_BYTES:
+    if not tiled:
         return call_kernel(kernel, (x, other, out, rows, length, stride), scale)
 
-    tile, inward = stack_address(_TILE_BYTES), (length, 1, 1, most_rows)
-    _transpose(item, x, tile, rows, length, inward)
+    size, pitch = inner * item, most_rows * item
+    tile, other_tile = stack_address(_TILE_BYTES), stack_address(_TILE_BYTES)
+    transpose((x, length * size), (tile, pitch), (slabs, length), size)
     if traits & PAIRED:
-        other_tile = stack_address(_TILE_BYTES)
-        _transpose(item, other, other_tile, rows, length, inward)
+        transpose((other, length * size), (other_tile, pitch), (slabs, length), size)
         other = other_tile
     elif not traits & INDEXED:
         other = tile
     if traits & REDUCES:
         return call_kernel(kernel, (tile, other, out, rows, length, most_rows), scale)
     done = call_kernel(kernel, (tile, other, tile, rows, length, most_rows), scale)
-    _transpose(item, tile, out, rows, length, (1, most_rows, length, 1))
+    transpose((tile, pitch), (out, length * size), (length, slabs), size)
     return done
 
 
@@ -123,7 +156,7 @@ def _run_block(job: Job, scale: float, most_rows: int, index: int) -> int:
 def _take_blocks(board: Pointer, address: int, thread: int) -> None:
     job = board[0], board[1], board[2], board[3], board[4], board[5], board[6], board[7]
     scale, threads = pointer_to(address, np.float64)[_SCALE], board[_THREADS]
-    rows, blocks = _plan(job)
+    rows, blocks = _plan(job, threads)
     for turn in range(threads if thread < threads else 0):
         share = (thread + turn) % threads
         while True:
@@ -134,23 +167,9 @@ def _take_blocks(board: Pointer, address: int, thread: int) -> None:
                 board[_DECLINED] = 1
 
 
-def run(
-    kernel: int,
-    traits: int,
-    x: Any,
-    other: Any,
-    out: Any,
-    length: int,
-    inner: int,
-    scale: float,
-    address: int,
-    threads: int,
-) -> bool:
-    """Run a kernel over arrays of bytes, with the board at `address` if threads share it."""
-    source, target = np.int64(x.ctypes.data), np.int64(out.ctypes.data)
-    outer = x.size // (length * inner * (8 if traits & DOUBLE else 4))
-    job = kernel, traits, source, np.int64(other.ctypes.data), target, outer, length, inner
-    rows, blocks = _plan(job)
+def run(job: Job, scale: float, address: int, threads: int) -> bool:
+    """Run a job, with the board at `address` if threads share it. False if the kernel declines."""
+    rows, blocks = _plan(job, threads)
     if threads == 1:
         index = 0
         while index < blocks and _run_block(job, scale, rows, index):

@@ -9,7 +9,7 @@ from typing import Any
 import numba
 import numpy as np
 
-from tightmax.simplex.kernels import team
+from tightmax.simplex.kernels import LOADING, driver, split, team
 from tightmax.simplex.kernels.compiling import cached
 from tightmax.simplex.kernels.driver import DOUBLE, INDEXED, PAIRED, REDUCES
 from tightmax.simplex.pieces import can_be_cut, in_pieces
@@ -20,6 +20,8 @@ _KERNELS = {
     "logsumexp": ("softmax", REDUCES),
     "cross_entropy": ("softmax", REDUCES | INDEXED),
     "soft_cross_entropy": ("softmax", REDUCES | PAIRED),
+    "softmax_split": ("split", 0),
+    "log_softmax_split": ("split", 0),
     "sparsemax": ("sparse", 0),
     "entmax15": ("sparse", 0),
     "softmax_backward": ("gradients", PAIRED),
@@ -29,7 +31,19 @@ _KERNELS = {
 }
 _BYTE, _SINGLE, _DOUBLE = np.dtype(np.uint8), np.dtype(np.float32), np.dtype(np.float64)
 
+_CHUNK, _CHUNK_BYTES = 64, 1 << 17  # the least of a row, and of a slab, worth a thread
+_STRIP_BYTES = 4096  # the processor fetches ahead within a page, so narrower strips collide
+
 _BODY: Any = None  # each copy of _entry has its own
+
+
+def _first_byte(array: Any) -> int:
+    return array.ctypes.data
+
+
+_start = cached(
+    numba.njit, numba.int64(numba.types.Array(numba.uint8, 1, "C", readonly=True)), _first_byte
+)
 
 
 def _entry(x: Any, other: Any, out: Any, rows: int, length: int, stride: int, scale: float) -> Any:
@@ -38,6 +52,12 @@ def _entry(x: Any, other: Any, out: Any, rows: int, length: int, stride: int, sc
 
 @cache
 def _load(name: str, double: bool) -> tuple[int, int, Any]:
+    with LOADING:
+        return _compile(name, double)
+
+
+@cache  # threads that waited for the lock find the work done
+def _compile(name: str, double: bool) -> tuple[int, int, Any]:
     """A kernel's address and traits, and the object that keeps its code alive."""
     module, traits = _KERNELS[name]
     body = getattr(import_module(f"tightmax.simplex.kernels.{module}"), name)
@@ -53,9 +73,7 @@ def _load(name: str, double: bool) -> tuple[int, int, Any]:
 def run(name: str, x: Any, axis: int, temperature: float, mask: Any, other: Any) -> Any:
     """Run a kernel along an axis of a non-empty NumPy array. None if the kernel declines."""
     dtype = _DOUBLE if x.itemsize == 8 else _SINGLE
-    address, traits, _ = _load(name, dtype is _DOUBLE)
-    shape, flags = x.shape, x.flags
-    out = None
+    traits, flags, out = _KERNELS[name][1], x.flags, None
     if mask is not None or x.dtype != dtype or not (flags.c_contiguous and flags.aligned):
         order = sorted(range(x.ndim), key=lambda dimension: -abs(x.strides[dimension]))
         if order != sorted(order) and 0 not in x.strides:
@@ -64,21 +82,65 @@ def run(name: str, x: Any, axis: int, temperature: float, mask: Any, other: Any)
             return in_pieces(
                 lambda x, *rest: run(name, x, axis, temperature, *rest), x, mask, other, axis, np
             )
-        x = out = x.astype(dtype, order="C")  # our own copy, so the result can overwrite it
+        x = x.astype(dtype, order="C")
+        out = None if traits & REDUCES else x  # our own copy, so the result can overwrite it
         if mask is not None:
             np.copyto(x, -math.inf, where=~mask)
-    if traits & REDUCES:
-        out = np.empty(shape[:axis] + shape[axis + 1 :], dtype)
-    elif out is None:
-        out = np.empty(shape, dtype)
-    first = second = x.ravel().view(_BYTE)
+    first = second = _address(x)
     if other is not None:
-        second = np.asarray(other, np.int64 if traits & INDEXED else dtype).ravel().view(_BYTE)
-    inner = math.prod(shape[axis + 1 :])
-    done = team.work(
-        address, traits, first, second, out.ravel().view(_BYTE), shape[axis], inner, 1 / temperature
+        other = np.ascontiguousarray(other, np.int64 if traits & INDEXED else dtype)
+        second = _address(other)
+    return run_at(name, dtype is _DOUBLE, (first, second), x.shape, axis, temperature, out)
+
+
+def run_at(
+    name: str,
+    double: bool,
+    addresses: tuple[int, int],
+    shape: tuple[int, ...],
+    axis: int,
+    temperature: float,
+    out: Any = None,
+) -> Any:
+    """Like `run`, given the addresses of x and `other`, which the caller keeps alive.
+
+    Both are C-contiguous and have the kernel's element types.
+    """
+    dtype, before, after = _DOUBLE if double else _SINGLE, shape[:axis], shape[axis + 1 :]
+    outer, length, inner = math.prod(before), shape[axis], math.prod(after)
+    if out is None:
+        out = np.empty(before + after if _KERNELS[name][1] & REDUCES else shape, dtype)
+    threads = team.threads_for(outer * length * inner * dtype.itemsize)
+    rest = _address(out), outer, length, inner
+    if threads > 1 and _is_split(name, outer, length, inner * dtype.itemsize, threads):
+        kernel, traits, _ = _load(f"{name}_split", double)
+        table = np.zeros(driver.table_size(threads, outer, inner), dtype)
+        traits, addresses = traits + threads * driver.CHUNKS, (addresses[0], _address(table))
+        phases = split.PHASES
+    else:
+        (kernel, traits, _), phases = _load(name, double), 1
+    for phase in range(phases):
+        job = kernel, traits + phase * driver.PHASE, *addresses, *rest
+        if not team.work(job, 1 / temperature, threads):
+            return None
+    return out
+
+
+def _is_split(name: str, outer: int, length: int, width: int, threads: int) -> bool:
+    """Whether threads share each row: the slabs, `width` bytes wide, are few, long and narrow."""
+    return (
+        outer < 2 * threads
+        and outer % threads > 0
+        and length >= _CHUNK * threads
+        and length * width >= _CHUNK_BYTES * threads
+        and width < _STRIP_BYTES * threads
+        and f"{name}_split" in _KERNELS
     )
-    return out if done else None
+
+
+def _address(x: Any) -> int:
+    """Where a C-contiguous array starts. Several times faster than asking NumPy."""
+    return _start(x.ravel().view(_BYTE))
 
 
 def _in_memory_order(

@@ -20,6 +20,11 @@ def pointer_to(_: Any, address: Any, dtype: Any) -> Any:
 
 
 @intrinsic
+def pointer_like(_: Any, address: Any, like: Any) -> Any:
+    return like(types.int64, like), lambda c, builder, _, xs: builder.inttoptr(xs[0], xs[1].type)
+
+
+@intrinsic
 def advanced(_: Any, pointer: Any, count: Any) -> Any:
     return pointer(pointer, types.intp), lambda c, builder, _, xs: builder.gep(xs[0], [xs[1]])
 

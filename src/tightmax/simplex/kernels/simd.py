@@ -28,17 +28,17 @@ _INT = ir.IntType(32)
 
 
 class Vector(types.Type):
-    """VECTOR_BYTES of floats."""
+    """VECTOR_BYTES of floats, or twice as many after `joined`."""
 
-    def __init__(self, dtype: Any) -> None:
+    def __init__(self, dtype: Any, size: int = VECTOR_BYTES) -> None:
         self.dtype = dtype
-        self.lanes = 8 * VECTOR_BYTES // dtype.bitwidth
+        self.lanes = 8 * size // dtype.bitwidth
         self.element = ir.FloatType() if dtype.bitwidth == 32 else ir.DoubleType()
         self.floats = ir.VectorType(self.element, self.lanes)
         self.integers = ir.VectorType(ir.IntType(dtype.bitwidth), self.lanes)
         self.fraction_width = self.integers([23 if dtype.bitwidth == 32 else 52] * self.lanes)
         self.suffix = f"v{self.lanes}f{dtype.bitwidth}"
-        super().__init__(f"Vector({dtype})")
+        super().__init__(f"Vector({self.suffix})")
 
 
 class Mask(types.Type):
@@ -46,7 +46,7 @@ class Mask(types.Type):
 
     def __init__(self, vector: Vector) -> None:
         self.vector = vector
-        super().__init__(f"Mask({vector.dtype})")
+        super().__init__(f"Mask({vector.suffix})")
 
 
 @register_model(Vector)
@@ -202,6 +202,42 @@ def binary_exponent(_: Any, x: Any) -> Any:
         return builder.sitofp(exponent, vector.floats)
 
     return x(x), _lanewise(emit)
+
+
+def _join(builder: Any, low: Any, high: Any) -> Any:
+    order = list(range(2 * low.type.count))
+    return builder.shuffle_vector(low, high, ir.Constant(ir.VectorType(_INT, len(order)), order))
+
+
+@intrinsic
+def joined(_: Any, low: Any, high: Any) -> Any:
+    """Two vectors as one, so that the instructions for the two are interleaved."""
+    wide = Vector(low.dtype, 2 * VECTOR_BYTES)
+    return wide(low, high), lambda context, builder, _, xs: _join(builder, *xs)
+
+
+@intrinsic
+def doubled_each(_: Any, vectors: Any) -> Any:
+    """Each of a tuple of vectors joined to itself."""
+    result = types.UniTuple(Vector(vectors.dtype.dtype, 2 * VECTOR_BYTES), len(vectors))
+
+    def generate(context: Any, builder: Any, signature: Any, xs: Any) -> Any:
+        each = (builder.extract_value(xs[0], index) for index in range(len(vectors)))
+        return context.make_tuple(builder, result, [_join(builder, x, x) for x in each])
+
+    return result(vectors), generate
+
+
+@intrinsic
+def halves(_: Any, wide: Any) -> Any:
+    """The inverse of `joined`."""
+    result, half = types.UniTuple(Vector(wide.dtype), 2), wide.lanes // 2
+
+    def generate(context: Any, builder: Any, signature: Any, xs: Any) -> Any:
+        parts = [_shuffle(builder, xs[0], range(start, start + half)) for start in (0, half)]
+        return context.make_tuple(builder, result, parts)
+
+    return result(wide), generate
 
 
 def _across_lanes(combine: Callable[..., Any]) -> Callable[..., Any]:

@@ -48,7 +48,7 @@ def _multiply(x: Vec, other: Vec, scale: float, factors: Any) -> Any:
 
 
 @sweep(terms=2, prefetches=True)
-def _sum_losers_and_count_winners(x: Vec, other: Vec, scale: float, peaks: Any) -> Any:
+def sum_losers_and_count_winners(x: Vec, other: Vec, scale: float, peaks: Any) -> Any:
     x = (x - peaks[0]) * scale
     wins = x == 0.0
     return x, select(wins, 0.0, lifted_exp(x)), select(wins, 1.0, 0.0)
@@ -61,7 +61,7 @@ def _log_probability(x: Vec, scale: float, normaliser: Any) -> Vec:
 
 
 @sweep(stores=True)
-def _write_log_probabilities(x: Vec, other: Vec, scale: float, normaliser: Any) -> Any:
+def write_log_probabilities(x: Vec, other: Vec, scale: float, normaliser: Any) -> Any:
     return _log_probability(x, scale, normaliser), x, x
 
 
@@ -70,6 +70,15 @@ def _weigh_log_probabilities(x: Vec, target: Vec, scale: float, normaliser: Any)
     log_p = _log_probability(x, scale, normaliser)
     wrong = select(target > 1.0, 1.0, select(simd.magnitude(target) == target, 0.0, 1.0))
     return x, target * select(target == 0.0, 0.0 * normaliser[1], log_p), wrong
+
+
+@inlined
+def take_logs(sums: Pointer, winners: Pointer, rows: int, if_empty: float) -> None:
+    """Replace each row's lifted sum over its losers by the log of its whole sum."""
+    for row in range(0, rows, simd.lanes(sums)):
+        losers = load(sums, row) * (1 / simd.by_precision(sums, *LIFT))
+        others = losers + (load(winners, row) - 1.0)
+        store(sums, row, select(others < 0.0, if_empty, log1p(others)))
 
 
 @compiled
@@ -81,26 +90,34 @@ def _find_normalisers(block: Block, peaks: Pointer, log_sums: Pointer, if_empty:
     if not find_peaks(block, peaks):
         return False
     winners = per_row(peaks)
-    _sum_losers_and_count_winners(block, (peaks,), log_sums, winners)
-    for row in range(0, block[3], simd.lanes(peaks)):
-        losers = load(log_sums, row) * (1 / simd.by_precision(peaks, *LIFT))
-        others = losers + (load(winners, row) - 1.0)
-        store(log_sums, row, select(others < 0.0, if_empty, log1p(others)))
+    sum_losers_and_count_winners(block, (peaks,), log_sums, winners)
+    take_logs(log_sums, winners, block[3], if_empty)
     return True
 
 
 @inlined
-def softmax(block: Block) -> bool:
-    x, other, out, rows, length, stride, scale = block
-    peaks, sums, parts = per_row(x), per_row(x), (per_row(x), per_row(x), per_row(x))
-    if not find_peaks(block, peaks):
-        return False
+def write_weights(block: Block, peaks: Pointer, sums: Pointer) -> None:
+    parts = per_row(peaks), per_row(peaks), per_row(peaks)
     _split_peaks(block, peaks, parts)
     _exponentiate(block, parts, sums, sums)
-    for row in range(0, rows, simd.lanes(x)):
+
+
+@inlined
+def divide_weights(block: Block, sums: Pointer) -> None:
+    _, other, out, rows, length, stride, scale = block
+    for row in range(0, rows, simd.lanes(out)):
         total = load(sums, row)
         store(sums, row, select(total < 1.0, 0.0, 1.0 / total))  # below 1 only if all are −inf
     _multiply((out, other, out, rows, length, stride, scale), (sums,), sums, sums)
+
+
+@inlined
+def softmax(block: Block) -> bool:
+    peaks, sums = per_row(block[0]), per_row(block[0])
+    if not find_peaks(block, peaks):
+        return False
+    write_weights(block, peaks, sums)
+    divide_weights(block, sums)
     return True
 
 
@@ -109,7 +126,7 @@ def log_softmax(block: Block) -> bool:
     peaks, log_sums = per_row(block[0]), per_row(block[0])
     if not _find_normalisers(block, peaks, log_sums, 0.0):
         return False
-    _write_log_probabilities(block, (peaks, log_sums), peaks, peaks)
+    write_log_probabilities(block, (peaks, log_sums), peaks, peaks)
     return True
 
 

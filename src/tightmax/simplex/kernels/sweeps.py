@@ -31,7 +31,7 @@ Block = Any
 _RUN_ALONG = 16
 _RUN_ACROSS = 8
 
-_FOLD = 128  # the shortest rows worth folding
+FOLD = 128  # the shortest rows worth folding
 
 
 class Reduction(NamedTuple):
@@ -68,7 +68,30 @@ SUM = Reduction(-0.0, _add, _add_with_carry, simd.sum_of_lanes)
 MAXIMUM = Reduction(-math.inf, _keep_larger, _fold_larger, simd.largest_lane)  # skips NaN
 
 
-def _along_rows(step: Any, reduction: Reduction, terms: int, stores: bool, prefetches: bool) -> Any:
+def _in_pairs(step: Any, combine: Any, stores: bool, prefetches: bool) -> Any:
+    """The step on two vectors at once. One alone would keep the processor waiting for results."""
+
+    @inlined
+    def pair(block: Block, own: Any, at: int, then: int, ahead: int) -> tuple[Vec, Vec]:
+        x, other, out, _, _, _, scale = block
+        if prefetches:
+            simd.prefetch(x, at + ahead)
+            simd.prefetch(x, then + ahead)
+            simd.prefetch(out, at)
+            simd.prefetch(out, then)
+        some = simd.joined(simd.load(x, at), simd.load(x, then))
+        others = simd.joined(simd.load(other, at), simd.load(other, then))
+        value, a, b = step(some, others, scale, simd.doubled_each(own))
+        if stores:
+            low, high = simd.halves(value)
+            simd.store(out, at, low)
+            simd.store(out, then, high)
+        return combine(*simd.halves(a)), combine(*simd.halves(b))
+
+    return pair
+
+
+def _along_rows(step: Any, pair: Any, reduction: Reduction, terms: int, stores: bool) -> Any:
     identity, combine, fold, finish = reduction
 
     def along(block: Block, parameters: Any, firsts: Pointer, seconds: Pointer) -> None:
@@ -86,10 +109,11 @@ def _along_rows(step: Any, reduction: Reduction, terms: int, stores: bool, prefe
             first = second = first_carry = second_carry = empty
             while True:
                 run_stop = min(at + _RUN_ALONG * lanes, stop)
-                while at < run_stop:
-                    if prefetches:
-                        simd.prefetch(x, at + rows * length)
-                        simd.prefetch(out, at)
+                while at + lanes < run_stop:
+                    c, d = pair(block, own, at, at + lanes, rows * length)
+                    a, b = combine(a, c), combine(b, d)
+                    at += 2 * lanes
+                if at < run_stop:
                     value, c, d = step(simd.load(x, at), simd.load(other, at), scale, own)
                     a, b = combine(a, c), combine(b, d)
                     if stores:
@@ -110,9 +134,20 @@ def _along_rows(step: Any, reduction: Reduction, terms: int, stores: bool, prefe
     return compiled(along)
 
 
-def _across_rows(
-    step: Any, reduction: Reduction, terms: int, stores: bool, prefetches: bool
-) -> Any:
+@inlined
+def _load_some(x: Pointer, at: int, count: int) -> Vec:
+    return simd.load(x, at) if count >= simd.lanes(x) else simd.load_first(x, at, count)
+
+
+@inlined
+def _store_some(out: Pointer, at: int, value: Vec, count: int) -> None:
+    if count >= simd.lanes(out):
+        simd.store(out, at, value)
+    else:
+        simd.store_first(out, at, value, count)
+
+
+def _across_rows(step: Any, pair: Any, reduction: Reduction, terms: int, stores: bool) -> Any:
     identity, combine, fold, _ = reduction
 
     @inlined
@@ -135,21 +170,16 @@ def _across_rows(
                 own = simd.load_each(parameters, row)
                 a = b = empty
                 at, end, left = start * stride + row, stop * stride, rows - row
-                while left >= lanes and at < end:
-                    if prefetches:
-                        simd.prefetch(x, at + ahead)
-                        simd.prefetch(out, at)
-                    value, c, d = step(simd.load(x, at), simd.load(other, at), scale, own)
+                while left >= lanes and at + stride < end:
+                    c, d = pair(block, own, at, at + stride, ahead)
                     a, b = combine(a, c), combine(b, d)
-                    if stores:
-                        simd.store(out, at, value)
-                    at += stride
+                    at += 2 * stride
                 while at < end:
-                    some, others = simd.load_first(x, at, left), simd.load_first(other, at, left)
+                    some, others = _load_some(x, at, left), _load_some(other, at, left)
                     value, c, d = step(some, others, scale, own)
                     a, b = combine(a, c), combine(b, d)
                     if stores:
-                        simd.store_first(out, at, value, left)
+                        _store_some(out, at, value, left)
                     at += stride
                 if terms > 0:
                     accumulate(firsts, first_carries, row, a, start)
@@ -207,8 +237,9 @@ def sweep(
 
     def decorate(function: Any) -> Any:
         step = inlined(function)
-        along = _along_rows(step, reduction, terms, stores, prefetches)
-        across = _across_rows(step, reduction, terms, stores, prefetches)
+        pair = _in_pairs(step, reduction.combine, stores, prefetches)
+        along = _along_rows(step, pair, reduction, terms, stores)
+        across = _across_rows(step, pair, reduction, terms, stores)
         folded = _folded_rows(across, reduction, terms)
 
         @inlined
@@ -216,7 +247,7 @@ def sweep(
             x, _, _, rows, length, stride, _ = block
             if not stride:
                 along(block, parameters, firsts, seconds)
-            elif rows == stride and rows * simd.lanes(x) <= simd.BLOCK_ROWS and length >= _FOLD:
+            elif rows == stride and rows * simd.lanes(x) <= simd.BLOCK_ROWS and length >= FOLD:
                 folded(block, parameters, firsts, seconds)
             else:
                 across(block, parameters, firsts, seconds)
@@ -227,18 +258,23 @@ def sweep(
 
 
 @sweep(terms=1, reduction=MAXIMUM)
-def _largest(x: Vec, other: Vec, scale: float, parameters: Any) -> Any:
+def largest(x: Vec, other: Vec, scale: float, parameters: Any) -> Any:
     return x, x, x
 
 
-@compiled
-def find_peaks(block: Block, peaks: Pointer) -> bool:
-    """Write each row's largest score, or 0 if it has none above −inf. False if any is +inf."""
-    rows = block[3]
-    _largest(block, (peaks,), peaks, peaks)
+@inlined
+def settle_peaks(peaks: Pointer, rows: int) -> bool:
+    """Replace each peak of −inf by 0. False if any is +inf."""
     highest = simd.filled(peaks, 0.0)
     for row in range(0, rows, simd.lanes(peaks)):
         peak = simd.select(simd.first_lanes(peaks, rows - row), simd.load(peaks, row), 0.0)
         highest = simd.larger(peak, highest)
         simd.store(peaks, row, simd.select(peak == -math.inf, 0.0, peak))
     return simd.largest_lane(highest) < math.inf
+
+
+@compiled
+def find_peaks(block: Block, peaks: Pointer) -> bool:
+    """Write each row's largest score, or 0 if it has none above −inf. False if any is +inf."""
+    largest(block, (peaks,), peaks, peaks)
+    return settle_peaks(peaks, block[3])

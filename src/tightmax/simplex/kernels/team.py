@@ -10,7 +10,6 @@ import sys
 import threading
 from contextlib import suppress
 from queue import SimpleQueue
-from typing import Any
 
 import numba
 import numpy as np
@@ -20,11 +19,8 @@ from tightmax.simplex.kernels.compiling import cached
 
 _BYTES_PER_THREAD = 1 << 15
 
-# Arrays arrive as bytes, so that one compiled driver serves every element type.
-_BYTES, _WORD = numba.types.Array(numba.uint8, 1, "C", readonly=True), numba.int64
-_RUN = numba.boolean(
-    _WORD, _WORD, _BYTES, _BYTES, _BYTES, _WORD, _WORD, numba.float64, _WORD, _WORD
-)
+_WORD = numba.int64
+_RUN = numba.boolean(numba.types.UniTuple(_WORD, 8), numba.float64, _WORD, _WORD)
 _run = cached(numba.njit, _RUN, driver.run, nogil=True)
 _serve = cached(numba.njit, "void(int64, int64)", driver.serve, nogil=True)
 
@@ -89,17 +85,20 @@ if hasattr(os, "register_at_fork"):  # a child has none of its parent's threads
     os.register_at_fork(after_in_child=lambda: _Team.__init__(_team))
 
 
-def work(
-    kernel: int, traits: int, x: Any, other: Any, out: Any, length: int, inner: int, scale: float
-) -> bool:
-    """Run a kernel over flat arrays of bytes, on as many threads as pay. False if it declines."""
-    threads = min(x.nbytes // _BYTES_PER_THREAD, _MOST_THREADS)
+def threads_for(size: int) -> int:
+    """How many threads pay on `size` bytes."""
+    threads = min(size // _BYTES_PER_THREAD, _MOST_THREADS)
     if threads > 1 and (torch := sys.modules.get("torch")):
         threads = min(threads, torch.get_num_threads())
+    return threads
+
+
+def work(job: driver.Job, scale: float, threads: int) -> bool:
+    """Run a job. False if its kernel declines."""
     if threads < 2 or not _team.busy.acquire(blocking=False):
-        return _run(kernel, traits, x, other, out, length, inner, scale, 0, 1)
+        return _run(job, scale, 0, 1)
     try:
         _team.wake(threads)
-        return _run(kernel, traits, x, other, out, length, inner, scale, _team.address, threads)
+        return _run(job, scale, _team.address, threads)
     finally:
         _team.busy.release()
