@@ -1,0 +1,213 @@
+"""One trial: a random network, a claim that is false at a planted input, and the verifier's answer.
+
+The planted input is where an attack ended, so the claim is as nearly true as we can make it.
+"""
+
+import contextlib
+import functools
+import math
+from dataclasses import dataclass, field, replace
+from fractions import Fraction
+from unittest import mock
+
+import numpy as np
+import torch
+from soundness import exact
+from soundness.networks import as_network, descend, pick, random_specimen, samples, tensor
+
+import tightmax as tm
+from tightmax.core.properties import Case, Inequality, Property, Variable
+from tightmax.engines.backward import lower_plane
+from tightmax.engines.forward import Effort
+from tightmax.engines.tuning import starting_positions
+from tightmax.relaxations.methods import SoftmaxMethod
+from tightmax.search import input_splitting, strategy, unit_splitting
+from tightmax.tasks import verify
+
+STAGES = {
+    "tuning": (strategy, "tuned_positions"),
+    "condensing": (strategy, "condense"),
+    "monotone fixing": (strategy, "fix_monotone_inputs"),
+    "semidefinite bound": (strategy, "certified_bound"),
+    "unit splitting": (unit_splitting.UnitSplitting, "run"),
+    "input splitting": (input_splitting.InputSplitting, "run"),
+}
+WEIGHTS = (Fraction(1), Fraction(-1), Fraction(2), Fraction(-1, 3), Fraction(1, 10))
+# One trial in this many goes on to the condensed problem and to branching.
+DEEP_EVERY = 8
+
+
+@dataclass
+class Outcome:
+    """`faults` are wrong answers. A `crash` only costs a verdict."""
+
+    faults: list[str] = field(default_factory=list)
+    crash: str = ""
+    stages: set[str] = field(default_factory=set)
+    operators: set[str] = field(default_factory=set)
+    gap: float = math.inf  # from the certified margin up to the planted one, relative to the output
+
+
+def short_round(**changes):
+    """A round of the search that takes a few steps of everything."""
+    steps = {"tuning_steps": 2, "certificate_steps": 6, "branching_seconds": 0.004}
+    return replace(strategy.ROUNDS[1], **steps | changes)
+
+
+@contextlib.contextmanager
+def short_search(*rounds):
+    """Make `tm.verify` run these rounds alone. Yields the list of its searches' progress."""
+    seen = []
+
+    def solve(problem, options, deadline, *_):
+        seen.append(strategy.solve(problem, options, deadline, rounds))
+        return seen[-1]
+
+    paces = {name: unit_splitting.Pace(5, 0.3) for name in ("ROOT", "CHILD", "LEAF")}
+    with (
+        mock.patch.object(verify, "solve", solve),
+        mock.patch.multiple(unit_splitting, **paces),
+        mock.patch.object(strategy, "WORTH_DOUBLING", 0.5),
+    ):
+        yield seen
+
+
+@contextlib.contextmanager
+def _noting(stages):
+    def noted(name, function):
+        @functools.wraps(function)
+        def call(*arguments, **options):
+            stages.add(name)
+            return function(*arguments, **options)
+
+        return call
+
+    with contextlib.ExitStack() as stack:
+        for name, (owner, attribute) in STAGES.items():
+            wrapped = noted(name, getattr(owner, attribute))
+            stack.enter_context(mock.patch.object(owner, attribute, wrapped))
+        yield
+
+
+def random_positions(rng, enclosure, objective):
+    starts = starting_positions(enclosure, objective)
+    return {v: tensor(rng.uniform(-0.2, 1.2, s.shape)).clamp(0, 1) for v, s in starts.items()}
+
+
+def misses(rng, enclosure, points):
+    """The ranges, and the planes at random positions, that miss a value at one of these points.
+
+    Floats pick the most suspect point, and exact arithmetic judges it and the first.
+    """
+    graph, last = enclosure.graph, len(enclosure.graph.nodes)
+    weights = tensor(rng.normal(size=(4, *graph.output_shape)))
+    positions = random_positions(rng, enclosure, {last: weights})
+    slope, offset = lower_plane(enclosure, {last: weights}, positions)
+    values = graph.trace(points)
+    planes = points.flatten(1) @ slope.flatten(1).T + offset
+    excess = [planes - values[-1].flatten(1) @ weights.flatten(1).T]
+    for box, value in zip(enclosure.boxes, values, strict=True):
+        excess.append(torch.maximum(box.lower - value, value - box.upper).reshape(len(points), -1))
+    worst, suspect = torch.cat(excess, 1).nan_to_num(-1).amax(1).max(0)
+    found = []
+    for point in points[sorted({0, int(suspect) * bool(worst > 0)})]:
+        true = exact.trace(graph, point)
+        for value, box in enumerate(enclosure.boxes):
+            if exact.escapes(box, true[value]):
+                found.append(f"the range of value {value} misses it")
+        for row, own, height in zip(weights, slope, offset.tolist(), strict=True):
+            if math.isfinite(height) and own.isfinite().all():
+                if exact.dot(row, true[-1]) - exact.dot(own, true[0]) < height:
+                    found.append("a plane is above the output")
+    return found
+
+
+def _random_row(rng, inputs):
+    """An inequality, with its bound yet to be set."""
+    classes = rng.permutation(3).tolist()
+    if rng.random() < 0.3:
+        return Inequality({classes[0]: Fraction(1), classes[1]: Fraction(-1)}, {}, Fraction(0))
+    outputs = {k: pick(rng, WEIGHTS) for k in classes[: rng.integers(1, 4)]}
+    own = {int(rng.integers(inputs)): pick(rng, WEIGHTS)} if rng.random() < 0.15 else {}
+    return Inequality(outputs, own, Fraction(0), strict=rng.random() < 0.3)
+
+
+def _left_side(row, x, y):
+    """Exactly, and the size of its terms."""
+    terms = [weight * exact.as_fraction(y[k]) for k, weight in row.outputs.items()]
+    terms += [weight * exact.as_fraction(x.flat[i]) for i, weight in row.inputs.items()]
+    return sum(terms), sum(map(abs, terms))
+
+
+def _attacked(rng, found, row, steps):
+    """Points of the region, the first of which has the least left side."""
+    on_outputs, on_inputs = (
+        tensor([float(form.get(k, 0)) for k in range(size)])
+        for form, size in ((row.outputs, 3), (row.inputs, found.region.centre.numel()))
+    )
+
+    def losses(points):
+        return found.graph.evaluate(points) @ on_outputs + points.flatten(1) @ on_inputs
+
+    points, reached = descend(found.region, losses, samples(rng, found.region, 12), steps)
+    return torch.cat([points[reached.argsort()], samples(rng, found.region, 24)])
+
+
+def _false_claim(rng, found, steps):
+    """The arguments of `tm.verify`, the attack's points, the planted margin and its scale."""
+    is_box, size = isinstance(found.given, tm.Box), found.region.centre.numel()
+    label = int(rng.integers(3))
+    first = _random_row(rng, size) if is_box else Inequality({label: Fraction(1)}, {}, Fraction(0))
+    points = _attacked(rng, found, first, steps)
+    x, *_, y = exact.trace(found.graph, points[0])
+    left, scale = _left_side(first, x, y)
+    # Far above the error of the exact evaluation, and far below that of a float.
+    hair = scale / 2**150 + Fraction(1, 2**1100)
+    if not is_box:
+        level = math.nextafter(float(left + hair), math.inf)
+        claim = {"spec": found.given, "label": label, "at_least": level}
+        return claim, points, left - Fraction(level), scale
+    rows = [first, *(_random_row(rng, size) for _ in range(pick(rng, (0, 0, 0, 1, 2))))]
+    lefts = [_left_side(row, x, y)[0] for row in rows]
+    # A comparison that already holds stays one, since those take their own way past a softmax.
+    clause = tuple(
+        row if own < -hair and rng.random() < 0.3 else replace(row, bound=own + hair)
+        for row, own in zip(rows, lefts, strict=True)
+    )
+    others = [(_random_row(rng, size),) for _ in range(pick(rng, (0, 0, 0, 1)))]
+    ends = [end.flatten().numpy() for end in (found.region.box.lower, found.region.box.upper)]
+    declared = Variable("X", "real", (size,)), Variable("Y", "real", (3,))
+    spec = Property((Case(*ends, *ends, (clause, *others)),), *declared, "planted", "1.0")
+    margin = max(own - row.bound for row, own in zip(clause, lefts, strict=True))
+    return {"spec": spec}, points, margin, scale
+
+
+def run_trial(seed):
+    rng, outcome, deep = np.random.default_rng(seed), Outcome(), seed % DEEP_EVERY == 0
+    while True:
+        found = random_specimen(rng)
+        with contextlib.suppress(OverflowError):  # the claim's numbers must be floats
+            claim, points, margin, scale = _false_claim(rng, found, 20 if deep else 2)
+            scale = float(4 * scale) / 4
+            break
+    outcome.operators = {type(node.op).__name__ for node in found.graph.nodes}
+    options = {
+        "softmax": pick(rng, [None] * 12 + list(SoftmaxMethod)),
+        "memory": pick(rng, (1.5, 1.5, 1.5, 1e-4, 1e-5)),
+    }
+    effort = Effort(pick(rng, (1e6, 1e6, 100)), pick(rng, (0, 0, 0, 1e6)), int(deep))
+    plan = short_round(effort=effort, tuning_steps=2 * deep, units=pick(rng, (4, 30, 200)))
+    with _noting(outcome.stages), short_search(plan) as searches:
+        result = tm.verify(as_network(found.graph), **claim, attack=False, branch=deep, **options)
+    certified = result.margins[0].certified
+    if result.verdict == "proved":
+        outcome.faults.append("a false claim was proved")
+    if not certified <= margin:
+        outcome.faults.append(f"the margin {certified} is above the true {float(margin)}")
+    outcome.gap = (float(margin) - certified) / (scale or 1.0)
+    for progress in searches:
+        if "failed" in progress.obstacle:
+            outcome.crash = progress.obstacle
+        if progress.enclosure is not None:
+            outcome.faults += misses(rng, progress.enclosure, points)
+    return outcome
