@@ -11,7 +11,8 @@ from torch import Tensor
 
 from tightmax.core.interval import Interval
 from tightmax.core.rounding import LIBRARY_ULPS, TINY, gamma
-from tightmax.ops.elementwise import Elementwise, Fan, FanLines
+from tightmax.ops.elementwise import Elementwise, Fan, FanLines, Lines
+from tightmax.ops.tangent_lines import ChordAndTangents
 
 _NOISE = gamma(4 * LIBRARY_ULPS)
 
@@ -70,7 +71,7 @@ class Curve(Elementwise):
         ]
         return [box.lower, *bends, box.upper]
 
-    def lines(self, box: Interval, terms: int) -> FanLines:
+    def lines(self, box: Interval, terms: int) -> Lines:
         lower, upper = box.lower, box.upper
         wide = upper - lower > 2.0**-26 * box.magnitude + TINY
         rise = self.evaluate(upper) - self.evaluate(lower)
@@ -127,8 +128,59 @@ class Curve(Elementwise):
         return torch.full_like(box.lower, convex, dtype=torch.bool)
 
 
+class Bowl(Curve):
+    """A curve that is convex, or concave, on any range in its domain."""
+
+    @abstractmethod
+    def point_of_slope(self, slope: Tensor, box: Interval) -> Tensor:
+        """Roughly where the derivative has this value."""
+
+    def _chord(self, box: Interval) -> tuple[Tensor, Tensor]:
+        """Its slope, and the point of the range that is furthest from it."""
+        lower, upper = box.lower, box.upper
+        wide = upper - lower > 2.0**-26 * box.magnitude + TINY
+        slope = (self.evaluate(upper) - self.evaluate(lower)) / torch.where(wide, upper - lower, 1)
+        slope = torch.where(wide, slope, self.derivative(box.midpoint))
+        point = self.point_of_slope(slope.detach(), box).clamp(lower, upper)
+        return slope, torch.where(point.isfinite(), point, box.midpoint).detach()
+
+    def split_point(self, box: Interval) -> Tensor:
+        least, most = (box.lower.lerp(box.upper, share) for share in (0.05, 0.95))
+        return self._chord(box)[1].clamp(least, most).clamp(box.lower, box.upper)
+
+    def lines(self, box: Interval, terms: int) -> Lines:
+        chord, middle = self._chord(box)
+        side = 2 * self._is_convex(0, box, 1).to(chord.dtype) - 1
+        points = torch.stack([box.lower, box.upper, middle])
+        values, slopes = self.evaluate(points), self.derivative(points)
+        heights = side * (values - chord * points)
+        error = self._line_error(values, chord, box, terms)
+        # The tangent at `middle` is not quite parallel to the chord.
+        tilt = (slopes[2] - chord).abs() + _NOISE * slopes[2].abs()
+        near = heights[2] - error[2] - tilt * (box.upper - box.lower) * (1 + _NOISE)
+        far = (heights + error)[:2].amax(0)
+        if not ((near + far + slopes.sum(0)).isfinite() & self._domain(box)).all():
+            return super().lines(box, terms)
+        intercepts = Interval(torch.where(side > 0, near, -far), torch.where(side > 0, far, -near))
+        return ChordAndTangents(self._tangents, terms, box, middle, side, chord, intercepts)
+
+    def _tangents(
+        self, point: Tensor, box: Interval, side: Tensor, terms: int
+    ) -> tuple[Tensor, Tensor]:
+        value, slope = self.evaluate(point), self.derivative(point)
+        intercept = torch.addcmul(value, slope, point, value=-1)
+        if point.dtype == torch.float64:
+            intercept = intercept - side * self._line_error(value, slope, box, terms)
+        return slope, intercept
+
+    def _line_error(self, value: Tensor, slope: Tensor, box: Interval, terms: int) -> Tensor:
+        """Of a line through a computed value with a computed slope, and of its later use."""
+        sizes = value.abs() + 2 * slope.abs() * box.magnitude
+        return ((2 * _NOISE + gamma(terms + 8)) * sizes + TINY * (1 + box.magnitude)).detach()
+
+
 @dataclass(frozen=True, eq=False)
-class Exp(Curve):
+class Exp(Bowl):
     """`eˣ`."""
 
     limits = (0.0, math.inf)
@@ -136,18 +188,24 @@ class Exp(Curve):
     def evaluate(self, *inputs: Tensor) -> Tensor:
         return inputs[0].exp()
 
+    def point_of_slope(self, slope: Tensor, box: Interval) -> Tensor:
+        return slope.log()
+
     def derivative(self, x: Tensor) -> Tensor:
         return x.exp()
 
 
 @dataclass(frozen=True, eq=False)
-class Log(Curve):
+class Log(Bowl):
     """`log x`, for `x > 0`."""
 
     starts_convex = False
 
     def evaluate(self, *inputs: Tensor) -> Tensor:
         return inputs[0].log()
+
+    def point_of_slope(self, slope: Tensor, box: Interval) -> Tensor:
+        return 1 / slope
 
     def derivative(self, x: Tensor) -> Tensor:
         return 1 / x
@@ -157,13 +215,16 @@ class Log(Curve):
 
 
 @dataclass(frozen=True, eq=False)
-class Sqrt(Curve):
+class Sqrt(Bowl):
     """`√x`, for `x ≥ 0`."""
 
     starts_convex = False
 
     def evaluate(self, *inputs: Tensor) -> Tensor:
         return inputs[0].sqrt()
+
+    def point_of_slope(self, slope: Tensor, box: Interval) -> Tensor:
+        return (2 * slope) ** -2
 
     def derivative(self, x: Tensor) -> Tensor:
         return x.rsqrt() / 2
@@ -173,11 +234,14 @@ class Sqrt(Curve):
 
 
 @dataclass(frozen=True, eq=False)
-class Reciprocal(Curve):
+class Reciprocal(Bowl):
     """`1/x`, for `x ≠ 0`."""
 
     def evaluate(self, *inputs: Tensor) -> Tensor:
         return 1 / inputs[0]
+
+    def point_of_slope(self, slope: Tensor, box: Interval) -> Tensor:
+        return (-slope).rsqrt() * box.lower.sign()
 
     def derivative(self, x: Tensor) -> Tensor:
         return -(1 / x).square()
@@ -190,7 +254,7 @@ class Reciprocal(Curve):
 
 
 @dataclass(frozen=True, eq=False)
-class Square(Curve):
+class Square(Bowl):
     """`x²`."""
 
     turns = (0.0,)
@@ -199,18 +263,24 @@ class Square(Curve):
     def evaluate(self, *inputs: Tensor) -> Tensor:
         return inputs[0].square()
 
+    def point_of_slope(self, slope: Tensor, box: Interval) -> Tensor:
+        return slope / 2
+
     def derivative(self, x: Tensor) -> Tensor:
         return 2 * x
 
 
 @dataclass(frozen=True, eq=False)
-class Softplus(Curve):
+class Softplus(Bowl):
     """`log(1 + eˣ)`."""
 
     limits = (0.0, math.inf)
 
     def evaluate(self, *inputs: Tensor) -> Tensor:
         return torch.logaddexp(inputs[0], torch.zeros_like(inputs[0]))
+
+    def point_of_slope(self, slope: Tensor, box: Interval) -> Tensor:
+        return slope.logit()
 
     def derivative(self, x: Tensor) -> Tensor:
         return x.sigmoid()

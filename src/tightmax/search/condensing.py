@@ -67,7 +67,8 @@ def condense(
         return None
     relaxations, entries = list(enclosure.relaxations), {}
     neurons, terms = list[_Units](), list[_Units]()
-    for value, picks in sorted(chosen.items()):
+    depths = _depths(enclosure, chosen)
+    for value, picks in sorted(chosen.items(), key=lambda item: depths[item[0]]):
         relaxation, weights = relaxations[value - 1], record.weights[value]
         if isinstance(relaxation, Lines):
             neurons.append(_neurons(enclosure, value, weights, positions.get(value), picks))
@@ -79,15 +80,9 @@ def condense(
             entries[value] = picks
         else:
             terms.append(_terms(enclosure, value, weights, positions.get(value), picks))
-    # Terms feed nothing, so those with one function can share a stage.
     units = neurons + sorted(terms, key=lambda found: type(found.op).__name__)
-    stages, groups = list[Stage](), [offset.new_zeros(1, dtype=torch.long)]
-    for found in units:
-        start, count = stages[-1].stop if stages else 0, len(found.shift)
-        shares = bool(groups[-1][-1]) and found.group_size and type(stages[-1].op) is type(found.op)
-        stages.append(Stage(found.op, stages.pop().start if shares else start, start + count))
-        numbers = torch.arange(count, device=offset.device) // max(found.group_size, 1)
-        groups.append((groups[-1][-1] + 1 + numbers) * bool(found.group_size))
+    # Terms feed nothing, so they can all come last.
+    stages, group = _stages(units, [depths[value] for value in entries] + [-1] * len(terms))
 
     opened = replace(enclosure, relaxations=tuple(relaxations))
     residues = joined(
@@ -98,12 +93,12 @@ def condense(
     on_input, on_residues, shift, noise = (torch.cat(parts) for parts in zip(*forms, strict=True))
     problem = Condensed(
         region=enclosure.region,
-        stages=tuple(stages),
+        stages=stages,
         ranges=joined([found.known for found in units]),
         base=torch.cat([found.base for found in units]),
         shift=shift,
         noise=noise,
-        group=torch.cat(groups[1:]),
+        group=group,
         on_input=on_input,
         on_residues=torch.nn.functional.pad(on_residues, (0, len(shift) - on_residues.shape[1])),
         slope=slope.reshape(len(slope), -1),
@@ -113,6 +108,27 @@ def condense(
         gain=torch.cat([found.gain for found in units], 1),
     )
     return replace(problem, ranges=problem.implied_ranges(problem.ranges))
+
+
+def _depths(enclosure: Enclosure, chosen: ByValue) -> list[int]:
+    """For each value, the most chosen nodes on any path to it."""
+    depths = [0]
+    for value, node in enumerate(enclosure.graph.nodes, 1):
+        depths.append(max(depths[source] for source in node.inputs) + (value in chosen))
+    return depths
+
+
+def _stages(units: list[_Units], depths: list[int]) -> tuple[tuple[Stage, ...], Tensor]:
+    """Neighbours of one depth and one function share a stage. Also each unit's group."""
+    stages, groups = list[Stage](), [units[0].shift.new_zeros(1, dtype=torch.long)]
+    kinds = [(depth, type(found.op)) for found, depth in zip(units, depths, strict=True)]
+    for index, found in enumerate(units):
+        start, count = stages[-1].stop if stages else 0, len(found.shift)
+        joins = index > 0 and kinds[index] == kinds[index - 1]
+        stages.append(Stage(found.op, stages.pop().start if joins else start, start + count))
+        numbers = torch.arange(count, device=found.shift.device) // max(found.group_size, 1)
+        groups.append((groups[-1][-1] + 1 + numbers) * bool(found.group_size))
+    return tuple(stages), torch.cat(groups[1:])
 
 
 def _choose(

@@ -76,6 +76,14 @@ class Lifted:
             residue_radius,
         )
 
+    def radius(self, rows: Tensor) -> Tensor:
+        """The most that each row (..., N) makes of the variables, before rounding."""
+        count = int(self.ball.max()) + 1
+        if count == len(self.ball):
+            return rows.abs().sum(-1)
+        squares = rows.new_zeros(*rows.shape[:-1], count).index_add(-1, self.ball, rows.square())
+        return (squares + TINY**2).sqrt().sum(-1)
+
     def linear_part(self, prices: Tensor) -> Tensor:
         """The row's slope on all variables, when the feeding residues are bought at `prices`."""
         on_residues = -prices * self.residue_radius

@@ -22,7 +22,7 @@ from tightmax.search.moments import choose_certificate
 from tightmax.search.monotone import fix_monotone_inputs
 from tightmax.search.problem import Problem, Progress, Refuted
 from tightmax.search.semidefinite import Lifted, certified_bound
-from tightmax.search.unit_splitting import split_units
+from tightmax.search.unit_splitting import UnitSplitting
 
 
 @dataclass(frozen=True)
@@ -45,6 +45,7 @@ ROUNDS = (
     Round(Effort(1e9, 1e9, 5), 40, 8, 40, 1200, 40, 2),
     Round(Effort(1e9, 1e10, 20), 100, 32, 100, 2500, 60, float("inf")),
 )
+WORTH_DOUBLING = 0.08
 
 
 def solve(
@@ -180,9 +181,21 @@ class _Search:
             progress.certify(clause, certified_bound(lifted, choice))
         if not progress.is_settled(clause):
             self.deadline.check()
-            until = self.deadline.within(plan.branching_seconds)
-            split_units(problem, expand, progress, clause, self.options, until)
+            self._split_units(UnitSplitting(problem, expand, progress, clause, self.options), plan)
         return progress.is_settled(clause)
+
+    def _split_units(self, search: UnitSplitting, plan: Round) -> None:
+        """Go on past the round's time for as long as doubling it closes enough of the gap."""
+        progress, clause, seconds = self.progress, search.clause, plan.branching_seconds
+        while search.frontier.size and not progress.is_settled(clause):
+            self.deadline.check()
+            before = progress.certified[clause]
+            search.run(self.deadline.within(seconds))
+            if not progress.certified[clause] - before > WORTH_DOUBLING * (
+                progress.goal(clause) - before
+            ):
+                return
+            seconds *= 2
 
 
 def _mostly_fixed(problem: Condensed) -> Condensed | None:

@@ -3,6 +3,7 @@
 The bound follows β-CROWN (Wang et al., 2021), for any function of one variable.
 """
 
+import math
 from collections.abc import Callable
 from dataclasses import dataclass
 
@@ -17,10 +18,20 @@ from tightmax.engines.backward import minimum
 from tightmax.engines.tuning import Ascent
 from tightmax.ops.elementwise import Lines
 from tightmax.search.condensed import Condensed, part
-from tightmax.search.frontier import Frontier, select
+from tightmax.search.frontier import Domains, Frontier, select
+from tightmax.search.pairs import Pairs
 from tightmax.search.problem import Progress
 
-ROOT_STEPS, STEPS, LEAF_STEPS = 40, 12, 100
+
+@dataclass(frozen=True)
+class Pace:
+    steps: int
+    rate: float
+
+
+ROOT, CHILD, LEAF = Pace(40, 0.3), Pace(5, 0.15), Pace(100, 0.1)
+# A batch of fewer domains than this costs about as much as one of this many.
+SMALL = 32
 # Numbers in the largest tensor of one batch.
 BATCH = 2**18
 
@@ -32,7 +43,7 @@ class Dual:
     bound: Tensor
     slope: Tensor  # (D, n)
     weight: Tensor  # (D, U), on the residues
-    pull: Tensor  # (D, U), on the arguments
+    positions: Tensor  # (D, U)
 
 
 @dataclass(frozen=True, eq=False)
@@ -98,105 +109,133 @@ class Lagrangian:
             )
             offset = offset - gamma(4 * problem.units + 4 * len(problem.offset) + 16) * sizes - TINY
         shaped = slope.reshape(len(slope), *problem.region.box.lower.shape)
-        return Dual(minimum(problem.region, shaped, offset), shaped, weight, pull)
+        return Dual(minimum(problem.region, shaped, offset), shaped, weight, positions)
 
     def tuned(
-        self, ranges: Interval, settings: Tensor, steps: int, rate: float, goal: float
-    ) -> Tensor:
-        """The best settings found, in float32. Only ends that a split has moved get multipliers."""
-        lines, root, units = self.problem.lines(ranges), self.problem.ranges, self.problem.units
-        moved = torch.cat([ranges.lower > root.lower, ranges.upper < root.upper], 1)
-        ceiling = torch.cat([torch.ones_like(settings[:, : -2 * units]), moved * 1e4], 1)
+        self, ranges: Interval, split: Tensor, settings: Tensor, pace: Pace, goal: float
+    ) -> tuple[Tensor, Tensor]:
+        """The best settings found, in float32, and the arguments at the relaxed optimum.
+
+        Only the ends marked in `split` (D, 2U) get multipliers.
+        """
+        lines, units = self.problem.lines(ranges), self.problem.units
+        ceiling = torch.cat([torch.ones_like(settings[:, : -2 * units]), split * 1e4], 1)
         best, chosen = torch.full_like(settings[:, 0], -torch.inf), settings
-        ascent = Ascent(rate, 0.15 ** (1 / steps))
-        for step in range(steps + 1):
+        ascent, heights = Ascent(pace.rate, 0.15 ** (1 / pace.steps)), 0.0
+        for step in range(pace.steps + 1):
             with torch.enable_grad():
                 settings = settings.detach().requires_grad_()
                 bound = self.dual(ranges, lines, settings).bound
                 score = bound.sum()
             chosen = torch.where((bound > best)[:, None], settings.detach(), chosen)
             best = torch.maximum(best, bound.detach())
-            if step == steps or (best > goal).all():
+            if step and (step == pace.steps or (best > goal).all()):
                 break
-            step_taken = ascent.step(torch.autograd.grad(score, settings)[0])
-            settings = step_taken.add_(settings.detach()).clamp_min_(0).minimum(ceiling)
-        return chosen
+            (gradient,) = torch.autograd.grad(score, settings)
+            # The derivative in an upper end's multiplier is the argument less that end.
+            heights = heights + (gradient[:, -units:] - heights) * 2 / (step + 2)
+            settings = ascent.step(gradient).add_(settings.detach()).clamp_min_(0).minimum(ceiling)
+        arguments = (ranges.upper + heights / self.scale).nan_to_num(0.0)
+        return chosen, arguments.clamp(ranges.lower, ranges.upper)
 
 
-@torch.no_grad()
-def split_units(
-    problem: Condensed,
-    expand: Callable[[Tensor], Tensor],
-    progress: Progress,
-    clause: int,
-    options: Options,
-    deadline: Deadline,
-) -> None:
-    """Raise the clause's certified bound until it passes its goal, or the deadline comes.
+class UnitSplitting:
+    """The search for one clause. `expand` turns points of the problem into inputs of the graph."""
 
-    `expand` turns points of the problem's region into inputs of the graph.
-    """
-    exact = Lagrangian.of(problem)
-    rough = cast(exact, torch.float32)
-    frontier = Frontier(options.memory * 1e9 / 2)
-    batch = max(8, min(BATCH // max(problem.on_input.shape[1], 4 * problem.units), 512))
-    ranges = Interval(problem.ranges.lower[None], problem.ranges.upper[None])
-    settings, inherited, steps, rate = (
-        exact.start(),
-        problem.offset.new_full((1,), -torch.inf),
-        ROOT_STEPS,
-        0.3,
-    )
-    while True:
-        goal = progress.goal(clause)
-        settings = rough.tuned(cast(ranges, torch.float32), settings, steps, rate, goal)
+    def __init__(
+        self,
+        problem: Condensed,
+        expand: Callable[[Tensor], Tensor],
+        progress: Progress,
+        clause: int,
+        options: Options,
+    ) -> None:
+        self.problem, self.expand, self.options = problem, expand, options
+        self.progress, self.clause = progress, clause
+        self.exact = Lagrangian.of(problem)
+        self.rough = cast(self.exact, torch.float32)
+        self.frontier = Frontier(options.memory * 1e9 / 4)
+        self.pairs = Pairs(problem)
+        whole = Interval(problem.ranges.lower[None], problem.ranges.upper[None])
+        unsplit = torch.zeros(1, 2 * problem.units, dtype=torch.bool, device=whole.lower.device)
+        unbounded = problem.offset.new_full((1,), -torch.inf)
+        self._visit(whole, unsplit, self.exact.start(), unbounded, ROOT)
+        progress.certify(clause, self.frontier.bound)
+
+    def run(self, deadline: Deadline) -> None:
+        """Raise the clause's certified bound until it passes its goal, or the deadline comes."""
+        problem, frontier = self.problem, self.frontier
+        batch = max(8, min(BATCH // max(problem.on_input.shape[1], 4 * problem.units), 256))
+        while (
+            frontier.size and not self.progress.is_settled(self.clause) and deadline.remaining > 0
+        ):
+            inherited, (lower, upper, split, settings, order) = frontier.pop(batch)
+            domains = (lower, upper, split, settings, inherited, order)
+            # While domains are few, a step costs the same for more of them: split several times.
+            for level in range(min(order.shape[1], max(1, int(math.log2(SMALL / len(order)))))):
+                domains = self._halves(domains, level)
+            lower, upper, split, settings, inherited, _ = domains
+            if len(lower):
+                self._visit(Interval(lower, upper), split, settings, inherited, CHILD)
+            self.progress.certify(self.clause, frontier.bound)
+
+    def _halves(self, domains: Domains, level: int) -> Domains:
+        """Both parts of each domain, less any that no input reaches."""
+        lower, upper, split, *rest, order = domains
+        unit = order[:, level, None]
+        cut = self.problem.split_points(Interval(lower, upper)).gather(1, unit)
+        halves = Interval(
+            torch.cat([lower, lower.scatter(1, unit, cut)]),
+            torch.cat([upper.scatter(1, unit, cut), upper]),
+        )
+        ends = torch.cat([unit + self.problem.units, unit])
+        halves = self.pairs.narrowed(halves, unit.repeat(2, 1))
+        doubled = (torch.cat([part, part]) for part in (*rest, order))
+        found = halves.lower, halves.upper, split.repeat(2, 1).scatter(1, ends, True), *doubled
+        return select(found, ~(halves.lower > halves.upper).any(1))
+
+    def _visit(
+        self, ranges: Interval, split: Tensor, settings: Tensor, inherited: Tensor, pace: Pace
+    ) -> None:
+        """Bound the domains, and queue the open ones with the units to split next."""
+        problem, progress, goal = self.problem, self.progress, self.progress.goal(self.clause)
+        settings, arguments = self.rough.tuned(
+            cast(ranges, torch.float32), split, settings, pace, goal
+        )
         lines = problem.lines(ranges)
-        dual = exact.dual(ranges, lines, _checked(settings))
+        dual = self.exact.dual(ranges, lines, settings.double().nan_to_num(0, 0, 0).clamp_min(0))
         bounds = torch.maximum(dual.bound, inherited)
-        if options.attack:
+        if self.options.attack:
             worst = bounds.topk(min(len(bounds), 8), largest=False).indices
-            progress.try_points(expand(problem.region.minimiser(dual.slope[worst])))
-        worth, unit = _worth(problem, ranges, lines, dual).max(1)
-        stuck = ~(worth > 0) & ~(bounds > goal)
-        if stuck.any():  # with nothing left to split, only better multipliers can help
-            leaves = Interval(ranges.lower[stuck], ranges.upper[stuck])
-            better = rough.tuned(
-                cast(leaves, torch.float32), settings[stuck], LEAF_STEPS, 0.1, goal
-            )
-            last = exact.dual(leaves, problem.lines(leaves), _checked(better)).bound
-            frontier.drop(torch.maximum(last, bounds[stuck]))
-        if not stuck.all():
-            frontier.push(
-                bounds[~stuck], select((ranges.lower, ranges.upper, settings, unit), ~stuck), goal
-            )
+            progress.try_points(self.expand(problem.region.minimiser(dual.slope[worst])))
+        worth, order = _worth(problem, ranges, lines, dual, arguments).topk(
+            min(4, problem.units), 1
+        )
+        domains = ranges.lower, ranges.upper, split, settings, order
+        leaf = ~(worth[:, 0] > 0) & ~(bounds > goal)
+        if not leaf.all():
+            self.frontier.push(bounds[~leaf], select(domains, ~leaf), goal)
+        if pace is LEAF:
+            self.frontier.drop(bounds[leaf])
+        elif leaf.any():  # with nothing left to split, only better multipliers can help
+            lower, upper, split, settings, _ = select(domains, leaf)
+            self._visit(Interval(lower, upper), split, settings, bounds[leaf], LEAF)
         progress.domains += len(bounds)
-        progress.certify(clause, frontier.bound)
-        if not frontier.size or frontier.bound > goal or deadline.remaining <= 0:
-            return
-        inherited, (lower, upper, settings, unit) = frontier.pop(batch)
-        ranges = _halves(problem, Interval(lower, upper), unit)
-        settings, inherited, steps, rate = settings.repeat(2, 1), inherited.repeat(2), STEPS, 0.15
 
 
-def _checked(settings: Tensor) -> Tensor:
-    return settings.double().nan_to_num(0.0, 0.0, 0.0).clamp_min(0)
+def _worth(
+    problem: Condensed, ranges: Interval, lines: list[Lines], dual: Dual, arguments: Tensor
+) -> Tensor:
+    """What each unit's line gives up, at its split point and at the relaxed optimum.
 
-
-def _worth(problem: Condensed, ranges: Interval, lines: list[Lines], dual: Dual) -> Tensor:
-    """What each unit's line gives up at its split point. It is 0 where the lines are exact."""
-    cuts, worth = problem.split_points(ranges), []
+    It is 0 where the lines are exact.
+    """
+    points, worth = torch.stack([problem.split_points(ranges), arguments.double()]), []
     for stage, own in zip(problem.stages, lines, strict=True):
-        weight, cut = dual.weight[:, stage.span], cuts[:, stage.span]
-        slope, intercept = own.pick(weight, None)
-        loss = weight * (stage.op.evaluate(cut) - slope * cut - intercept)
+        weight, at = dual.weight[:, stage.span], points[..., stage.span]
+        slope, intercept = own.pick(weight, dual.positions[:, stage.span])
+        at_cut, at_optimum = (weight * (stage.op.evaluate(at) - slope * at - intercept)).relu()
         height = own.gap(part(ranges, stage.span))
-        worth.append((height > 0) * (loss + 1e-3 * weight.abs() * height + TINY))
+        loss = at_optimum + at_cut / 20 + 1e-3 * weight.abs() * height
+        worth.append((height > 0) * (loss + TINY))
     return torch.cat(worth, 1).nan_to_num(0.0)
-
-
-def _halves(problem: Condensed, ranges: Interval, unit: Tensor) -> Interval:
-    cut = problem.split_points(ranges).gather(1, unit[:, None])
-    return Interval(
-        torch.cat([ranges.lower, ranges.lower.scatter(1, unit[:, None], cut)]),
-        torch.cat([ranges.upper.scatter(1, unit[:, None], cut), ranges.upper]),
-    )

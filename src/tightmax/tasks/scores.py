@@ -1,7 +1,8 @@
 """The worst accuracy, negative log-likelihood or Brier score of an ensemble over one region.
 
-With `d_k = z_k − z_label`, the label's probability is `1/Σ exp(d_k)` and another's is at most
-`sigmoid(d_k)`. Both are made of functions of one variable, which the search can tighten and split.
+With `d_k = z_k − z_label`, the label's probability is `1/Σ exp(d_k)`. That is made of functions of
+one variable, which the search can tighten and split. The Brier score follows from its least mean
+and from a ceiling on each other class.
 """
 
 import math
@@ -13,34 +14,27 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from tightmax import ops
 from tightmax.core.casting import cast
+from tightmax.core.constant import Constant
 from tightmax.core.graph import Graph, Network
 from tightmax.core.input_set import InputSet
 from tightmax.core.options import Deadline, Options
 from tightmax.core.regions import Ball, as_numbers, fitted
 from tightmax.core.results import Verdict
-from tightmax.core.rounding import LIBRARY_ULPS, inflate, round_down, round_up
+from tightmax.core.rounding import LIBRARY_ULPS, gamma, inflate, round_down, round_up
 from tightmax.errors import InputError
-from tightmax.ops import (
-    Exp,
-    LogSoftmax,
-    Reciprocal,
-    Scale,
-    Scatter,
-    Sigmoid,
-    Softmax,
-    Sum,
-)
-from tightmax.search.problem import Problem
+from tightmax.search.attack import attack
+from tightmax.search.problem import Problem, Progress
 from tightmax.search.strategy import solve
 from tightmax.tasks import questions
 from tightmax.tasks.bounds import output_range
 from tightmax.tasks.extending import Extension, exact, split_head
-from tightmax.tasks.margins import differences
+from tightmax.tasks.margins import ONE, differences
 from tightmax.tasks.verify import verify
 
-# The search stops once the bound is this close to the attack's score: a share of it, plus a floor.
-SHARE, FLOOR = 0.02, 1e-4
+# The search stops once its NLL is this close to the attack's: a share of it, plus a floor.
+SHARE, FLOOR = 0.02, 2e-4
 
 
 @dataclass(frozen=True)
@@ -61,40 +55,21 @@ def worst_score(
     first = nets[0]
     for net in nets:
         if net.input_shape != first.input_shape or net.output_shape != first.output_shape:
-            raise InputError(
-                f"the members of an ensemble must have the same shapes: {first}, {net}"
-            )
+            raise InputError(f"an ensemble's members must have the same shapes: {first}, {net}")
     inputs, label = questions.as_input_set(region, first), questions.as_label(label, first)
     centre = fitted(as_numbers(region.x, "x"), first.input_shape)
-    gaps = _gaps(nets, label)
     if score == "accuracy":
-        net = first if len(nets) == 1 else _as_network(nets, gaps)
+        net = first if len(nets) == 1 else _as_network(nets)
         output = net.graph.evaluate(centre[None]).flatten()
         if int((output >= output[label]).sum()) != 1:
             return ScoreBounds(0.0, 0.0, 0.0)
         verdict = verify(net, region, label, timeout=max(deadline.remaining, 0), **options).verdict
         return ScoreBounds(float(verdict == Verdict.PROVED), float(verdict != Verdict.REFUTED), 1.0)
-
-    graph, inputs = cast((gaps, inputs), torch.float64, chosen.device)
-    least, worst = _least_probability(
-        graph, inputs, chosen, deadline.share(0.9 if score == "nll" else 0.6)
-    )
-    if score == "nll":
-        certified = float(round_up(-least.log(), LIBRARY_ULPS))
-        if not certified < 20:  # the exponentials may have overflowed, but logarithms do not
-            logs = LogSoftmax().interval(output_range(graph, inputs, 1, chosen, deadline))
-            simple = math.log(len(nets)) - logs.lower[:, label].max()
-            certified = min(certified, float(round_up(simple, LIBRARY_ULPS)))
-    else:
-        certified = _largest_brier(
-            least, _rival_ceilings(graph, inputs, label, chosen, deadline.share(0.8))
-        )
-
-    def scores(points: Tensor) -> Tensor:
-        return _scores(gaps.evaluate(points.cpu()), label, score)
-
-    clean, attacked = scores(torch.stack([centre, inputs.project(worst[None])[0].cpu()])).tolist()
-    return ScoreBounds(certified, max(attacked, clean), clean)
+    ensemble = _Ensemble(_gaps(nets, label), inputs, label, chosen)
+    certified, worst = (ensemble.nll if score == "nll" else ensemble.brier)(deadline)
+    points = torch.cat([centre[None], inputs.project(worst.cpu())])
+    scores = _scores(ensemble.gaps.evaluate(points), label, score)
+    return ScoreBounds(certified, float(scores.max()), float(scores[0]))
 
 
 def _gaps(nets: Sequence[Network], label: int) -> Graph:
@@ -103,9 +78,8 @@ def _gaps(nets: Sequence[Network], label: int) -> Graph:
     rows = []
     for index, net in enumerate(nets):
         own = built.forms(built.include(split_head(net.graph)[0]), differences(label, classes))
-        rows.append(
-            built.add(Scatter(0, torch.tensor([index]), len(nets)), built.reshape(own, 1, -1))
-        )
+        place = ops.Scatter(0, torch.tensor([index]), len(nets))
+        rows.append(built.add(place, built.reshape(own, 1, -1)))
     built.total(rows)
     return built.graph
 
@@ -113,23 +87,21 @@ def _gaps(nets: Sequence[Network], label: int) -> Graph:
 def _mean(built: Extension, value: int) -> int:
     """Over the members."""
     members = built.graph.shape_of(value)[0]
-    return built.add(Scale(exact([Fraction(1, members)])), built.add(Sum(0, members), value))
+    return built.add(
+        ops.Scale(exact([Fraction(1, members)])), built.add(ops.Sum(0, members), value)
+    )
 
 
-def _as_network(nets: Sequence[Network], gaps: Graph) -> Network:
-    built = Extension(gaps.input_shape)
-    _mean(built, built.add(Softmax(), built.include(gaps)))
-    heads = [split_head(net.graph)[1] for net in nets]
+def _as_network(nets: Sequence[Network]) -> Network:
+    built = Extension(nets[0].input_shape)
+    _mean(built, built.add(ops.Softmax(), built.include(_gaps(nets, 0))))
+
+    def probabilities(net: Network, x: Any) -> Tensor:
+        output = torch.tensor(net.original(x.astype(net.dtype))).double().flatten()
+        return output if isinstance(split_head(net.graph)[1], ops.Softmax) else output.softmax(0)
 
     def original(x: Any) -> Any:
-        outputs = (
-            torch.tensor(net.original(x.astype(net.dtype))).double().flatten() for net in nets
-        )
-        each = [
-            y if isinstance(h, Softmax) else y.softmax(0)
-            for y, h in zip(outputs, heads, strict=True)
-        ]
-        return torch.stack(each).mean(0).numpy()
+        return torch.stack([probabilities(net, x) for net in nets]).mean(0).numpy()
 
     return Network(built.graph, original, min(net.dtype for net in nets), "the ensemble")
 
@@ -144,38 +116,84 @@ def _scores(gaps: Tensor, label: int, score: str) -> Tensor:
     return errors.square().sum(1)
 
 
-def _least_probability(
-    gaps: Graph, region: InputSet, options: Options, deadline: Deadline
-) -> tuple[Tensor, Tensor]:
-    """A lower bound on the label's mean probability, and the input at which it was least."""
-    built = Extension(gaps.input_shape)
-    total = built.add(Sum(1, gaps.output_shape[1]), built.add(Exp(), built.include(gaps)))
-    built.reshape(_mean(built, built.add(Reciprocal(), total)), 1)
+@dataclass(frozen=True)
+class _Ensemble:
+    """`nll` and `brier` give an upper bound on the score, and a batch of bad inputs."""
 
-    def enough(probability: float) -> float:
-        return max(probability, 0.0) ** (1 + SHARE) * (1 - FLOOR)
+    gaps: Graph
+    region: InputSet
+    label: int
+    options: Options
 
-    graph = cast(built.graph, None, options.device)
-    progress = solve(Problem(graph, region, ((0,),), enough=enough), options, deadline)
-    return torch.tensor(progress.certified[0], dtype=torch.float64).relu(), progress.worst[0]
+    def nll(self, deadline: Deadline) -> tuple[float, Tensor]:
+        least, worst = self._least_probability(deadline.share(0.95))
+        bound = -least.log()
+        if not bound < 20:  # the exponentials may have overflowed, but logarithms do not
+            box = output_range(*self._on_device(self.gaps), 1, self.options, deadline)
+            logs = ops.LogSoftmax().interval(box).lower[:, self.label].cpu()
+            bound = torch.fmin(bound, math.log(len(logs)) - logs.max())
+        return float(round_up(bound, LIBRARY_ULPS)), worst
 
+    def brier(self, deadline: Deadline) -> tuple[float, Tensor]:
+        """The others share `t = 1 − p_label`. Their squares are largest if few take all of it."""
+        worst = self._brier_attack(deadline.share(0.1))
+        ceilings = self._ceilings(worst, deadline.share(0.4)).sort(descending=True).values
+        least, other = self._least_probability(deadline.share(0.95))
+        spare = round_up(1 - least)
+        before = round_down(ceilings.cumsum(0), len(ceilings)).roll(1)
+        before[0] = 0
+        shares = torch.minimum(ceilings, round_up(spare - before).relu())
+        total = torch.minimum(spare, shares.sum()).square() + shares.square().sum()
+        return min(2.0, float(inflate(total, 2 * len(shares)))), torch.cat([worst, other])
 
-def _rival_ceilings(
-    gaps: Graph, region: InputSet, label: int, options: Options, deadline: Deadline
-) -> Tensor:
-    """Upper bounds on the mean probability of each other class."""
-    built = Extension(gaps.input_shape)
-    _mean(built, built.add(Sigmoid(), built.include(gaps)))
-    graph = cast(built.graph, None, options.device)
-    upper = output_range(graph, region, 2, options, deadline).upper[0].cpu()
-    return torch.cat([upper[:label], upper[label + 1 :]]).clamp(0, 1)
+    def _on_device(self, graph: Graph) -> tuple[Graph, InputSet]:
+        return cast((graph, self.region), torch.float64, self.options.device)
 
+    def _extension(self) -> tuple[Extension, int]:
+        built = Extension(self.gaps.input_shape)
+        return built, built.include(self.gaps)
 
-def _largest_brier(least: Tensor, ceilings: Tensor) -> float:
-    """The others share at most `t = 1 − least`. Their squares are largest if few take all of it."""
-    spare, ceilings = round_up(1 - least), ceilings.sort(descending=True).values
-    before = round_down(ceilings.cumsum(0), len(ceilings)).roll(1)
-    before[0] = 0
-    shares = torch.minimum(ceilings, round_up(spare - before).relu())
-    taken = torch.minimum(spare, shares.sum())
-    return min(float(inflate(taken.square() + shares.square().sum(), 2 * len(shares))), 2.0)
+    def _least_probability(self, deadline: Deadline) -> tuple[Tensor, Tensor]:
+        """A lower bound on the label's mean probability, and the input at which it was least."""
+        built, d = self._extension()
+        total = built.add(ops.Sum(1, self.gaps.output_shape[1]), built.add(ops.Exp(), d))
+        built.reshape(_mean(built, built.add(ops.Reciprocal(), total)), 1)
+
+        def enough(probability: float) -> float:
+            return max(probability, 0.0) ** (1 + SHARE) * (1 - FLOOR)
+
+        problem = Problem(*self._on_device(built.graph), ((0,),), enough=enough)
+        progress = solve(problem, self.options, deadline)
+        return torch.tensor(progress.certified[0], dtype=torch.float64).relu(), progress.worst
+
+    def _brier_attack(self, deadline: Deadline) -> Tensor:
+        (built, d), classes = self._extension(), range(self.gaps.output_shape[1])
+        target = ops.Shift(exact([-ONE * (k == self.label) for k in classes]))
+        errors = built.add(target, _mean(built, built.add(ops.Softmax(), d)))
+        built.forms(built.add(ops.Square(), errors), [dict.fromkeys(classes, -ONE)])
+        progress = Progress(Problem(*self._on_device(built.graph), ((0,),), enough=lambda _: 0.0))
+        if self.options.attack:
+            attack(progress, 8, 20, deadline)
+        return progress.worst
+
+    def _ceilings(self, point: Tensor, deadline: Deadline) -> Tensor:
+        """Upper bounds on the mean probability of each other class.
+
+        `p_k = sigmoid(d_k − softplus(L))`, where `L` is the log-sum-exp of the remaining rivals.
+        For any weights that sum to 1, `L ≥ w·d − Σ w log w`; those taken are exact at `point`.
+        """
+        (built, d), (members, classes) = self._extension(), self.gaps.output_shape
+        if classes > 2:
+            hidden = torch.eye(classes, dtype=torch.bool).index_fill(0, torch.tensor(self.label), 1)
+            at_point = self.gaps.evaluate(point.cpu()).nan_to_num(0, 0, 0)[0, :, :, None]
+            weights = at_point.masked_fill(hidden, -math.inf).softmax(1)
+            entropy, noise = torch.special.entr(weights).sum(1), gamma(2 * classes + LIBRARY_ULPS)
+            mixing = ops.Dense(Constant(weights, noise * weights))
+            mixed = built.reshape(built.add(mixing, built.reshape(d, members, 1, -1)), members, -1)
+            rest = built.add(ops.Shift(Constant(entropy, noise * (1 + entropy))), mixed)
+            rest = built.add(ops.Scale(exact([-ONE])), built.add(ops.Softplus(), rest))
+            d = built.total([d, rest])
+        _mean(built, built.add(ops.Sigmoid(), d))
+        box = output_range(*self._on_device(built.graph), 2, self.options, deadline)
+        upper = box.upper[0].cpu().clamp(0, 1)
+        return torch.cat([upper[: self.label], upper[self.label + 1 :]])
