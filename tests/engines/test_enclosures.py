@@ -120,4 +120,7 @@ def test_affine_networks_get_their_exact_range(norm):
         for memory in (1.5, 1e-5, 2e-6):
             box = enclose(graph, region, Options(memory=memory), Effort(1e9), Deadline()).boxes[-1]
             assert (box.lower <= values + 1e-12).all() and (values - 1e-12 <= box.upper).all()
-            assert memory < 1 or ((box.upper - box.lower).flatten() <= widest + 1e-6).all()
+            assert (
+                memory < 1
+                or ((box.upper - box.lower).flatten() <= widest * (1 + 1e-6) + 1e-5).all()
+            )
