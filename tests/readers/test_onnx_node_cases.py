@@ -2,13 +2,14 @@
 
 import warnings
 from collections import defaultdict
+from pathlib import Path
 
 import numpy as np
 import onnx
 import pytest
 from onnx import TensorProto, helper
 from onnx.backend.test.loader import load_model_tests
-from readers.model_tools import evaluate, interval, saved
+from readers.model_tools import evaluate, saved
 
 import tightmax as tm
 from tightmax.readers.onnx.support import OPSETS, operator_names
@@ -36,6 +37,8 @@ AT_THE_EDGE = {"Log1p", "Pow"}
 DISPUTED = "test_averagepool_3d_dilations_large_count_include_pad_is_1_ceil_mode_is_True"
 # Cases that are run again at each earlier version of an operator.
 EARLIER = 4
+# Larger inputs get interval arithmetic alone, to save time.
+SMALL = 256
 
 
 @pytest.fixture(scope="module")
@@ -44,11 +47,18 @@ def cases():
         everything = load_model_tests(kind="node")
     by_operator = defaultdict(list)
     for case in everything:
-        model = case.model or onnx.load(f"{case.model_dir}/model.onnx")
+        model = case.model = case.model or onnx.load(f"{case.model_dir}/model.onnx")
         values = [*model.graph.input, *model.graph.output]
         if len(model.graph.node) == 1 and all(x.type.HasField("tensor_type") for x in values):
+            case.data_sets = case.data_sets or [stored_data(case.model_dir)]
             by_operator[model.graph.node[0].op_type].append(case)
     return by_operator
+
+
+def stored_data(folder):
+    """Earlier releases of onnx keep a case's inputs and outputs in files."""
+    files = (Path(folder).glob(f"test_data_set_0/{side}_*.pb") for side in ("input", "output"))
+    return [[onnx.load_tensor(path) for path in sorted(paths)] for paths in files]
 
 
 def as_array(x):
@@ -77,6 +87,13 @@ def prepared(case, opset):
     return model, inputs | {"unused": np.zeros(1, np.float32)}, "unused"
 
 
+def enclosures(net, x, thoroughly):
+    """Pairs of a radius, and bounds on the outputs within it of `x`."""
+    yield 0, tm.bounds(net, tm.Box(x, x), effort=int(thoroughly and x.size <= SMALL))
+    if thoroughly and x.size <= SMALL // 4:
+        yield 0.01, tm.bounds(net, tm.Box(x - 0.01, x + 0.01), effort=1)
+
+
 def check(case, opset, folder, by_runtime):
     """How many outputs were checked."""
     model, inputs, name = prepared(case, opset)
@@ -89,11 +106,10 @@ def check(case, opset, folder, by_runtime):
             continue
         x = inputs[name]
         expected = (net.original(x) if by_runtime else as_array(expected)).astype(np.float64)
-        value, box = evaluate(net, x).numpy(), interval(net, x, x)
+        value = evaluate(net, x).numpy()
         assert value.shape == expected.shape, case.name
         real = np.isfinite(expected)
         value, expected = value[real], expected[real]
-        lower, upper = box.lower.numpy()[real], box.upper.numpy()[real]
         # The last term is for expected values that underflowed.
         slack = case.atol + case.rtol * np.abs(expected) + 1e-45
         if net.dtype == np.float16:  # The expected values were rounded at every step.
@@ -101,9 +117,11 @@ def check(case, opset, folder, by_runtime):
         elif by_runtime:
             slack = slack + 1e-6
         assert (np.abs(value - expected) <= slack + 1e-15).all(), case.name
-        assert (lower <= expected + slack).all() and (upper >= expected - slack).all(), case.name
-        if model.graph.node[0].op_type not in AT_THE_EDGE:
-            assert (upper - lower <= 1e-6 * (1 + np.abs(expected))).all(), case.name
+        for radius, box in enclosures(net, x, thoroughly=not by_runtime):
+            lower, upper = np.asarray(box.lower)[real], np.asarray(box.upper)[real]
+            assert ((lower <= expected + slack) & (upper >= expected - slack)).all(), case.name
+            if not radius and model.graph.node[0].op_type not in AT_THE_EDGE:
+                assert (upper - lower <= 1e-6 * (1 + np.abs(expected))).all(), case.name
         checked += 1
     return checked
 

@@ -3,6 +3,7 @@
 import functools
 import math
 from dataclasses import replace
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -13,17 +14,20 @@ from soundness.trials import random_positions
 
 import tightmax as tm
 from tightmax import ops
+from tightmax.core.casting import cast
 from tightmax.core.constant import Constant
 from tightmax.core.interval import Interval
 from tightmax.core.options import Deadline
 from tightmax.engines.backward import lower_bounds
 from tightmax.engines.tuning import tuned_positions
+from tightmax.search import condensing
 from tightmax.search.condensed import Condensed, Stage
 from tightmax.search.condensing import condense
 from tightmax.search.moments import choose_certificate
 from tightmax.search.monotone import fix_monotone_inputs
+from tightmax.search.pairs import Pairs
 from tightmax.search.semidefinite import Certificate, Lifted, certified_bound
-from tightmax.search.unit_splitting import Lagrangian, UnitSplitting
+from tightmax.search.unit_splitting import Lagrangian, Pace, UnitSplitting
 
 # The layers, the kind of region, and its radius.
 NETWORKS = {
@@ -65,14 +69,14 @@ def branched(problem, small, goal, seconds, options=OPTIONS):
 
 
 def stated_rows(problem, points, noise):
-    """`(rows, arguments)` of a condensed problem itself, with every group in full."""
+    """The rows of a condensed problem itself, with every group in full."""
     x = points.flatten(1)
     z = x @ problem.on_input.T + problem.shift + noise * problem.noise
     for stage in problem.stages:
         earlier = problem.residues(z)[:, : stage.start]
         z[:, stage.span] += earlier @ problem.on_residues[stage.span, : stage.start].T
     units = problem.residues(z) @ problem.weight.T + z @ problem.pull.T + problem.gain.sum(1)
-    return x @ problem.slope.T + problem.offset + units, z
+    return x @ problem.slope.T + problem.offset + units
 
 
 @pytest.mark.parametrize("layers", [("rectifier", "rectifier"), ("perceptron", "residual")])
@@ -81,9 +85,57 @@ def test_with_every_unit_open_it_is_the_network(layers):
     found = specimen(rng, layers, radius=0.5)
     problem = condensed(by_descent(rng, found, (0, 1, 2)), rng=rng)
     points = samples(rng, found.region, 64)
-    rows, z = stated_rows(problem, points, 0)
+    rows = stated_rows(problem, points, 0)
     torch.testing.assert_close(rows, found.graph.evaluate(points), atol=1e-6, rtol=0)
-    assert (problem.ranges.lower <= z + 1e-6).all() and (z - 1e-6 <= problem.ranges.upper).all()
+
+
+def with_true_arguments(small, units, rng):
+    """A condensed problem, some inputs, and what its units' arguments and rows really are there."""
+    with mock.patch.object(condensing, "_forms", wraps=condensing._forms) as watched:
+        problem = condensed(small, units, rng)
+    points = torch.cat([small.point[None], samples(rng, small.region, 255)])
+    values = [value.flatten(1) for value in small.graph.trace(points)]
+    arguments = [
+        own.shift + sum(values[v] @ form.flatten(1).T for v, form in own.forms.items())
+        for own in (call.args[1] for call in watched.call_args_list)
+    ]
+    return problem, values[0], torch.cat(arguments, 1), values[-1][:, 0]
+
+
+def holds(ranges, z):
+    return ((ranges.lower <= z + 1e-9) & (z - 1e-9 <= ranges.upper)).all()
+
+
+@pytest.mark.parametrize("units", [6, 200])
+@pytest.mark.parametrize("name", NETWORKS)
+class TestAtTrueInputs:
+    def test_all_that_it_states(self, name, units):
+        problem, x, z, row = with_true_arguments(solved(name), units, np.random.default_rng(0))
+        e = problem.residues(z)
+        stated = x @ problem.on_input.T + e @ problem.on_residues.T + problem.shift
+        assert holds(problem.ranges, z) and holds(Interval.around(stated, problem.noise), z)
+        for stage in problem.stages:
+            assert not problem.on_residues[stage.span, stage.start :].any()
+        gains = problem.weight * e + problem.pull * z + problem.gain
+        groups = torch.zeros(len(x), problem.units + 1).double().index_add(1, problem.group, gains)
+        most = x @ problem.slope[0] + problem.offset + groups[:, 0] + groups[:, 1:].relu().sum(1)
+        assert (most <= row + 1e-9).all()
+
+    def test_a_domain_keeps_its_inputs_and_stays_below_them(self, name, units):
+        rng = np.random.default_rng(1)
+        problem, _, z, row = with_true_arguments(solved(name), units, rng)
+        near = (
+            z.lerp(end, tensor(rng.random(z.shape) ** 4)) for end in vars(problem.ranges).values()
+        )
+        unit = torch.tensor(rng.integers(problem.units, size=(len(z), 1)))
+        ranges = Pairs(problem).narrowed(Interval(*near), unit)
+        assert holds(ranges, z)
+        exact, split = Lagrangian.of(problem), torch.ones(16, 2 * problem.units, dtype=torch.bool)
+        ranges = Interval(ranges.lower[:16], ranges.upper[:16])
+        rough, rough_ranges = cast((exact, ranges), torch.float32)
+        start = exact.start().repeat(16, 1)
+        settings = rough.tuned(rough_ranges, split, start, Pace(12, 0.2), math.inf)[0].double()
+        assert (exact.dual(ranges, problem.lines(ranges), settings).bound <= row[:16] + 1e-9).all()
 
 
 @pytest.mark.parametrize("units", [6, 200])
@@ -115,7 +167,7 @@ class TestBelowTheLeastValue:
     def test_branching_towards_a_false_goal(self, name, units):
         small = solved(name)
         goal = float(small.least) + 1e-9
-        assert -math.inf < branched(condensed(small, units), small, goal, 0.15) <= small.least
+        assert -math.inf < branched(condensed(small, units), small, goal, 0.05) <= small.least
 
 
 @pytest.mark.parametrize("seed", range(4))
@@ -160,9 +212,7 @@ def test_fixing_monotone_inputs_keeps_the_least_value(name):
     fixed = fix_monotone_inputs(whole)
     points, noise = samples(rng, whole.region, 256), tensor(rng.uniform(-1, 1, (256, whole.units)))
     moved = points.clamp(fixed.region.box.lower, fixed.region.box.upper)
-    assert not (
-        stated_rows(fixed, moved, noise)[0] > stated_rows(whole, points, noise)[0] + 1e-9
-    ).any()
+    assert not (stated_rows(fixed, moved, noise) > stated_rows(whole, points, noise) + 1e-9).any()
     problem = fixed.without_fixed_inputs()[0]
     assert not semidefinite_bound(problem) > small.least
     assert branched(problem, small, float(small.least) + 1e-9, 0.05) <= small.least

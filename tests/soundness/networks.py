@@ -241,6 +241,10 @@ class Layers(Builder):
         )
         return self.add(pick(self.rng, choices), x)
 
+    def scalar(self, x):
+        total = self.reshape(self.dense(self.reshape(x, 1, -1), 1))
+        return self.reshape(self.activation(total), 1, 1)
+
     def head(self, x, last=None):
         x = self.reshape(self.dense(self.reshape(x, 1, -1), 3), -1)
         return x if last is None else self.add(last, x)
@@ -249,7 +253,7 @@ class Layers(Builder):
 EVERY_LAYER = (
     *("perceptron", "perceptron", "perceptron", "rectifier", "residual", "gate", "gram"),
     *("quotient", "norm", "norm", "softmax", "log_softmax", "attention", "attention"),
-    *("convolution", "movement", "movement"),
+    *("convolution", "movement", "movement", "scalar"),
 )
 
 

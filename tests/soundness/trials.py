@@ -20,6 +20,7 @@ from tightmax.core.properties import Case, Inequality, Property, Variable
 from tightmax.engines.backward import lower_plane
 from tightmax.engines.forward import Effort
 from tightmax.engines.tuning import starting_positions
+from tightmax.ops.nonlinear import NonlinearOp, unit_rows
 from tightmax.relaxations.methods import SoftmaxMethod
 from tightmax.search import input_splitting, strategy, unit_splitting
 from tightmax.tasks import verify
@@ -94,31 +95,48 @@ def random_positions(rng, enclosure, objective):
     return {v: tensor(rng.uniform(-0.2, 1.2, s.shape)).clamp(0, 1) for v, s in starts.items()}
 
 
-def misses(rng, enclosure, points):
-    """The ranges, and the planes at random positions, that miss a value at one of these points.
-
-    Floats pick the most suspect point, and exact arithmetic judges it and the first.
-    """
+def _planes(rng, enclosure):
+    """Batches of claims `Σ form[v]·value v ≥ offset`: for the whole graph, then for each node."""
     graph, last = enclosure.graph, len(enclosure.graph.nodes)
     weights = tensor(rng.normal(size=(4, *graph.output_shape)))
     positions = random_positions(rng, enclosure, {last: weights})
     slope, offset = lower_plane(enclosure, {last: weights}, positions)
-    values = graph.trace(points)
-    planes = points.flatten(1) @ slope.flatten(1).T + offset
-    excess = [planes - values[-1].flatten(1) @ weights.flatten(1).T]
+    yield [(last, weights), (0, -slope)], offset
+    for value in range(1, last + 1):
+        node, like = graph.nodes[value - 1], enclosure.boxes[value].lower
+        if isinstance(node.op, NonlinearOp):
+            rows = unit_rows(torch.tensor(rng.integers(like.numel(), size=4)), like)
+            weights = torch.cat([rows, -rows])
+            planes = enclosure.relaxations[value - 1].lower(weights)
+            slopes = zip(node.inputs, (-slope for slope in planes.slopes), strict=True)
+            yield [(value, weights), *slopes], planes.offset
+
+
+def misses(rng, enclosure, points):
+    """The ranges and planes that miss a value at one of these points.
+
+    Floats pick the most suspect point, and exact arithmetic judges it and the first.
+    """
+    values = [value.reshape(len(points), -1) for value in enclosure.graph.trace(points)]
+    planes = list(_planes(rng, enclosure))
+    excess = [
+        offset - sum(values[v] @ rows.reshape(len(rows), -1).T for v, rows in form)
+        for form, offset in planes
+    ]
     for box, value in zip(enclosure.boxes, values, strict=True):
-        excess.append(torch.maximum(box.lower - value, value - box.upper).reshape(len(points), -1))
+        excess.append(torch.maximum(box.lower.flatten() - value, value - box.upper.flatten()))
     worst, suspect = torch.cat(excess, 1).nan_to_num(-1).amax(1).max(0)
     found = []
     for point in points[sorted({0, int(suspect) * bool(worst > 0)})]:
-        true = exact.trace(graph, point)
+        true = exact.trace(enclosure.graph, point)
         for value, box in enumerate(enclosure.boxes):
             if exact.escapes(box, true[value]):
                 found.append(f"the range of value {value} misses it")
-        for row, own, height in zip(weights, slope, offset.tolist(), strict=True):
-            if math.isfinite(height) and own.isfinite().all():
-                if exact.dot(row, true[-1]) - exact.dot(own, true[0]) < height:
-                    found.append("a plane is above the output")
+        for form, offset in planes:
+            for row, least in enumerate(offset.tolist()):
+                total = sum(exact.dot(rows[row], true[v]) for v, rows in form)
+                if math.isfinite(least) and exact.MP.isfinite(total) and total < least:
+                    found.append(f"a plane is above value {form[0][0]}")
     return found
 
 
