@@ -11,6 +11,7 @@ from torch import Tensor
 from tightmax.core.casting import cast
 from tightmax.core.graph import Graph
 from tightmax.core.input_set import InputSet
+from tightmax.core.interval import Interval
 from tightmax.engines.backward import Enclosure
 
 # A float32 margin this far above zero may still be a violation on the original model.
@@ -39,6 +40,7 @@ class Problem:
     clauses: tuple[tuple[int, ...], ...]
     replay: Callable[[Tensor], Witness | None] = lambda point: None
     enough: Callable[[float], float] | None = None
+    known: tuple[Interval, ...] | None = None  # a range that holds each value of the graph
 
 
 class Refuted(Exception):

@@ -97,7 +97,11 @@ class _Search:
             self._tune(enclosure, plan)
             if not (options.branch and progress.open):
                 continue
-            if input_splitting.suits(self.region) and not plan.only_if_monotone:
+            if (
+                input_splitting.suits(self.region)
+                and plan.branching_seconds
+                and not plan.only_if_monotone
+            ):
                 self._split_inputs(enclosure, plan)
             for clause in progress.open:
                 if not self._refine(enclosure, clause, plan) and progress.problem.enough is None:
@@ -107,7 +111,7 @@ class _Search:
 
     def _enclose(self, plan: Round) -> Enclosure | None:
         progress, earlier = self.progress, self.progress.enclosure
-        known = None if earlier is None else earlier.boxes
+        known = progress.problem.known if earlier is None else earlier.boxes
         try:
             found = enclose(
                 self.graph, self.region, self.options, plan.effort, self.deadline, self.lanes, known
@@ -175,11 +179,11 @@ class _Search:
         if fixed is None and plan.only_if_monotone:
             return False
         problem, expand = (fixed or problem).without_fixed_inputs()
-        if len(rows) == 1:
+        if len(rows) == 1 and plan.certificate_steps:
             lifted = Lifted.of(problem)
             choice = choose_certificate(lifted, plan.certificate_steps, self.deadline)
             progress.certify(clause, certified_bound(lifted, choice))
-        if not progress.is_settled(clause):
+        if plan.branching_seconds and not progress.is_settled(clause):
             self.deadline.check()
             self._split_units(UnitSplitting(problem, expand, progress, clause, self.options), plan)
         return progress.is_settled(clause)
