@@ -10,10 +10,11 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike
 
+from tightmax.core import numbers
 from tightmax.errors import InputError, MissingExtraError
 from tightmax.tasks.explain import as_labels, explain
 from tightmax.tasks.maps import MAP_NAMES, Map
-from tightmax.visual import numbers, palette
+from tightmax.visual import palette
 
 try:
     from matplotlib.axes import Axes

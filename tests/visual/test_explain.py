@@ -12,8 +12,8 @@ from scipy.special import softmax
 
 import tightmax as tm
 from tightmax.cli import main
+from tightmax.core import numbers
 from tightmax.tasks.maps import MAP_NAMES
-from tightmax.visual import numbers
 
 
 @pytest.fixture

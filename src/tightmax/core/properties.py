@@ -18,7 +18,8 @@ class Inequality:
 
     def holds(self, x: np.ndarray, y: np.ndarray) -> bool:
         """Exact test of flat, finite arrays."""
-        total = sum(weight * Fraction(float(y[j])) for j, weight in self.outputs.items())
+        total = Fraction(0)
+        total += sum(weight * Fraction(float(y[j])) for j, weight in self.outputs.items())
         total += sum(weight * Fraction(float(x[i])) for i, weight in self.inputs.items())
         return total < self.bound if self.strict else total <= self.bound
 

@@ -24,7 +24,7 @@ _PIECE = 2**23
 
 @dataclass(frozen=True, eq=False)
 class _Opened(Relaxation):
-    """Lines, except that the `units` pass on `base·z` alone and leave their residue to the caller."""
+    """Lines, but the `units` pass on `base·z` alone and leave their residue to the caller."""
 
     lines: Lines
     units: Tensor

@@ -33,7 +33,7 @@ def suits(region: InputSet) -> bool:
 
 @dataclass(frozen=True)
 class _Planes:
-    """`slope·x + offset` on the free entries, for R rows in each of D boxes: (R, D, F) and (R, D)."""
+    """`slope·x + offset` on F free entries, for R rows in D boxes: (R, D, F) and (R, D)."""
 
     slope: Tensor
     offset: Tensor
@@ -104,7 +104,8 @@ class _Boxes:
                 shares * (spans + spans.mean(-1, keepdim=True) + TINY),
                 [],
             )
-        width, narrowed, causes = boxes.upper - boxes.lower, [], {}
+        width, count = boxes.upper - boxes.lower, len(boxes.lower)
+        narrowed, causes = [], {}
         for value, lower, upper in zip(self.layers, ends[::2], ends[1::2], strict=True):
             self.deadline.check()
             node = graph.nodes[value - 1]
@@ -116,7 +117,7 @@ class _Boxes:
             spans = spans / (spans.sum(-1, keepdim=True) + TINY)
             causes[value] = (
                 chosen,
-                spans * lines.gap(known).flatten(1).gather(1, chosen).T[..., None],
+                spans * lines.gap(known).reshape(count, -1).gather(1, chosen).T[..., None],
             )
             narrowed += [known.lower, known.upper]
         record, rows = Record(), eye[:, None].expand(-1, len(width), -1)
@@ -136,15 +137,16 @@ class _Boxes:
         """New ranges for the loosest entries of a layer; which those are (D, k); their slopes."""
         node = enclosure.graph.nodes[value - 1]
         assert isinstance(node.op, Elementwise)
-        gaps = node.op.lines(known, 1).gap(known).flatten(1)
+        count = len(boxes.lower)
+        gaps = node.op.lines(known, 1).gap(known).reshape(count, -1)
         # Most boxes get all of their inexact entries, and no few boxes set the size for all.
         counts = (gaps > 0).sum(1).double()
         chosen = gaps.topk(max(1, int(counts.quantile(0.9))), 1).indices
         rows = unit_rows(chosen.T.flatten(), known.lower[0]).unflatten(0, chosen.T.shape)
         planes = self.planes(enclosure, node.inputs[0], torch.cat([rows, -rows]))
         below, above = planes.least(boxes).chunk(2)
-        lower = known.lower.flatten(1).scatter_reduce(1, chosen, below.T, "amax")
-        upper = known.upper.flatten(1).scatter_reduce(1, chosen, -above.T, "amin")
+        lower = known.lower.reshape(count, -1).scatter_reduce(1, chosen, below.T, "amax")
+        upper = known.upper.reshape(count, -1).scatter_reduce(1, chosen, -above.T, "amin")
         found = Interval(lower.reshape(known.lower.shape), upper.reshape(known.lower.shape))
         return found, chosen, planes.slope.abs().unflatten(0, (2, -1)).sum(0)
 

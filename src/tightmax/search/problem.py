@@ -31,8 +31,8 @@ class Problem:
     """Show that on all of `region`, each clause has a row of `graph`'s output above zero.
 
     The output is a vector, and a clause is a tuple of its rows. A clause's margin at an input is
-    its largest row. `replay` tries an input on the original model. With `enough`, the aim is instead
-    to bracket each clause's least margin: it maps an attack's margin to the bound that would do.
+    its largest row. `replay` tries an input on the original model. With `enough`, the aim is to
+    bracket each clause's least margin: it maps an attack's margin to the bound that would do.
     """
 
     graph: Graph

@@ -92,7 +92,7 @@ class Lifted:
 
 @dataclass(frozen=True)
 class Certificate:
-    """Each unit's parabola is `tilt·y + bend·y²` plus a constant, with `y` its argument less centre.
+    """A unit's parabola is `tilt·y + bend·y²` plus a constant; `y` is its argument less centre.
 
     `prices` are the multipliers of the equations that define the feeding residues.
     """

@@ -121,7 +121,10 @@ class Lagrangian:
         lines, units = self.problem.lines(ranges), self.problem.units
         ceiling = torch.cat([torch.ones_like(settings[:, : -2 * units]), split * 1e4], 1)
         best, chosen = torch.full_like(settings[:, 0], -torch.inf), settings
-        ascent, heights = Ascent(pace.rate, 0.15 ** (1 / pace.steps)), 0.0
+        ascent, heights = (
+            Ascent(pace.rate, 0.15 ** (1 / pace.steps)),
+            torch.zeros_like(ranges.upper),
+        )
         for step in range(pace.steps + 1):
             with torch.enable_grad():
                 settings = settings.detach().requires_grad_()
@@ -170,7 +173,7 @@ class UnitSplitting:
             frontier.size and not self.progress.is_settled(self.clause) and deadline.remaining > 0
         ):
             inherited, (lower, upper, split, settings, order) = frontier.pop(batch)
-            domains = (lower, upper, split, settings, inherited, order)
+            domains: Domains = (lower, upper, split, settings, inherited, order)
             # While domains are few, a step costs the same for more of them: split several times.
             for level in range(min(order.shape[1], max(1, int(math.log2(SMALL / len(order)))))):
                 domains = self._halves(domains, level)

@@ -62,9 +62,9 @@ def diagnose(
     stated = questions.as_property(spec, label)
     if stated is None:
         question = questions.about_label(net, spec, label)
+    elif stated.cases:
+        question = next(questions.about_property(net, stated))
     else:
-        question = next(questions.about_property(net, stated), None)
-    if question is None:
         return Diagnosis(np.full(net.input_shape, np.nan))
     problem, _ = as_problem(question, chosen)
     # An aim that no bound meets makes the search tighten even what is already proved.

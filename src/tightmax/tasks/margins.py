@@ -6,9 +6,10 @@ Behind a final softmax, the rows are those with the same sign that are easiest t
 
 import math
 import statistics
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from fractions import Fraction
+from functools import cache
 
 import torch
 from torch import Tensor
@@ -18,6 +19,7 @@ from tightmax.core.properties import Inequality
 from tightmax.core.rounding import LIBRARY_ULPS, round_down, round_up
 from tightmax.engines.backward import Enclosure, lower_bounds
 from tightmax.ops import Exp, LogSoftmax, Shift, Softmax
+from tightmax.search.problem import Progress
 from tightmax.tasks.extending import Extension, Form, exact, split_head
 
 ONE = Fraction(1)
@@ -47,19 +49,21 @@ class Rows:
         anchors = tuple(_anchor(row, math.prod(network.output_shape)) for row in rows)
         return cls(rows, direct, _on_logits(logits, rows, anchors), anchors, len(logits.nodes))
 
-    def direct_bound(
-        self, clause: Sequence[int], bound: float, enclosure: Enclosure | None
-    ) -> float:
-        """A bound on a clause's largest row of `direct`, from one on its largest row of `graph`."""
+    def direct_bounds(self, progress: Progress) -> list[float]:
+        """A bound on each clause's largest row of `direct`, from that on `graph`."""
         if not self.anchors:
-            return bound
-        return min(self._direct_row(row, bound, enclosure) for row in clause)
+            return progress.certified
+        least = cache(lambda anchor: self._least_probability(anchor, progress.enclosure))
+        return [
+            min(self._direct_row(row, bound, least) for row in clause)
+            for clause, bound in zip(progress.problem.clauses, progress.certified, strict=True)
+        ]
 
-    def _direct_row(self, row: int, bound: float, enclosure: Enclosure | None) -> float:
-        """The direct row is `p_a` times the other, or `p_a − p_b = (p_a + p_b)·tanh((z_a − z_b)/2)`."""
+    def _direct_row(self, row: int, bound: float, least: Callable[[int], float]) -> float:
+        """`p_a` times the other row. `p_a − p_b` is also `(p_a + p_b)·tanh((z_a − z_b)/2)`."""
         inequality, scaled = self.inequalities[row], torch.tensor(bound, dtype=torch.float64)
         weights = [Fraction(0), *inequality.outputs.values()]
-        share = 1.0 if bound <= 0 else self._least_probability(self.anchors[row], enclosure)
+        share = 1.0 if bound <= 0 else least(self.anchors[row])
         if _is_comparison(inequality):
             size = float(max(weights))
             scaled = scaled / size

@@ -6,10 +6,12 @@ import time
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from fractions import Fraction
+from functools import partial
 from typing import Any
 
 import torch
 
+from tightmax.core import numbers
 from tightmax.core.casting import cast
 from tightmax.core.options import Deadline, Options
 from tightmax.core.properties import Inequality
@@ -88,13 +90,13 @@ def _blank(question: Question) -> tuple[Margin, ...]:
 
 def as_problem(question: Question, options: Options) -> tuple[Problem, Rows]:
     """The search's form of a question, on the chosen device."""
-    numbers: dict[int, int] = {}
-    inequalities, clauses = [], []
+    places: dict[int, int] = {}
+    inequalities, clauses = list[Inequality](), []
     for clause in question.clauses:
         for row in clause or (_ALWAYS,):
-            if numbers.setdefault(id(row), len(numbers)) == len(inequalities):
+            if places.setdefault(id(row), len(places)) == len(inequalities):
                 inequalities.append(row)
-        clauses.append(tuple(numbers[id(row)] for row in clause or (_ALWAYS,)))
+        clauses.append(tuple(places[id(row)] for row in clause or (_ALWAYS,)))
     rows = Rows.of(question.net.graph, inequalities)
     graph, region = cast((rows.graph, question.region), torch.float64, options.device)
     return Problem(graph, region, tuple(clauses), question.replay), rows
@@ -125,7 +127,7 @@ def _answer(
 
 
 def _ruled_out(question: Question) -> list[bool]:
-    """Clauses that only just fail, as `Y_0 < 0` does after a ReLU. Rounded bounds cannot show it."""
+    """Clauses that only just fail, as `Y_0 < 0` does after a ReLU. Rounding would hide that."""
     if any(row.strict for clause in question.clauses for row in clause):
         with contextlib.suppress(Undefined):
             box = question.region.box
@@ -140,16 +142,11 @@ def _ruled_out(question: Question) -> list[bool]:
 
 def _margins(progress: Progress, rows: Rows) -> list[tuple[float, float]]:
     """Each clause's certified and attacked margin, in the units of the network's output."""
-    clauses, attacked = progress.problem.clauses, progress.attacked.cpu()
+    attacked = progress.attacked.cpu()
     if rows.anchors:
         values = rows.direct.evaluate(progress.worst.cpu()).gather(1, progress.members.cpu())
         attacked = torch.where(attacked < math.inf, values.amax(1), math.inf)
-    return [
-        (rows.direct_bound(clause, bound, progress.enclosure), reached)
-        for clause, bound, reached in zip(
-            clauses, progress.certified, attacked.tolist(), strict=True
-        )
-    ]
+    return list(zip(rows.direct_bounds(progress), attacked.tolist(), strict=True))
 
 
 def _result(asked: Sequence[Question], answers: Sequence[Answer]) -> Result:
@@ -157,31 +154,28 @@ def _result(asked: Sequence[Question], answers: Sequence[Answer]) -> Result:
     worst = min(margins, key=lambda margin: margin.certified, default=None)
     if worst is None:
         return Result(Verdict.PROVED, "No input meets the property's constraints.", math.inf)
-    base = Result(Verdict.UNKNOWN, "", worst.certified, margins=margins)
+    result = partial(Result, margin=worst.certified, margins=margins)
+    bound = numbers.bound(worst.certified, -1)
     for question, found in zip(asked, answers, strict=True):
         if (witness := found.witness) is not None:
             reason = (
                 f"An input in the region gives {question.broken_by(witness)}. "
                 "It was replayed on the original model."
             )
-            evidence = {"counterexample": witness.input, "output": witness.output}
-            return replace(base, verdict=Verdict.REFUTED, reason=reason, **evidence)
+            return result(
+                Verdict.REFUTED, reason, counterexample=witness.input, output=witness.output
+            )
     if all(found.proved for found in answers):
-        reason = f"No input in the region breaks the property: the margin is at least {_below(worst.certified)}."
-        return replace(base, verdict=Verdict.PROVED, reason=reason)
+        reason = f"No input in the region breaks the property: the margin is at least {bound}."
+        return result(Verdict.PROVED, reason)
     timed_out = any(found.timed_out for found in answers)
     obstacle = next((found.obstacle for found in answers if found.obstacle), "")
     cause = obstacle or ("the time ran out" if timed_out else "the bounds are not tight enough")
     reason = f"{cause[0].upper()}{cause[1:]}. "
     if math.isfinite(worst.certified):
-        reason += f"The bound against {worst.name} is {_below(worst.certified)}, and a proof needs it above 0."
+        reason += f"The bound against {worst.name} is {bound}, and a proof needs it above 0."
     else:
         reason += "No finite bound was reached."
     if math.isfinite(worst.attacked):
         reason += f" The attack got no lower than {worst.attacked:.4g}."
-    return replace(base, reason=reason, timed_out=timed_out)
-
-
-def _below(number: float) -> str:
-    """Four digits that do not round a lower bound up."""
-    return f"{number - 5e-4 * abs(number):.4g}"
+    return result(Verdict.UNKNOWN, reason, timed_out=timed_out)

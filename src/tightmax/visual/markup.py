@@ -13,7 +13,8 @@ import numpy as np
 from markupsafe import Markup
 from PIL import Image, ImageColor
 
-from tightmax.visual import evidence, numbers, palette, steps
+from tightmax.core import numbers
+from tightmax.visual import evidence, palette, steps
 
 
 def image_address(image: Image.Image, kind: str = "png") -> str:

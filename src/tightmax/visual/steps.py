@@ -11,9 +11,9 @@ from rich.console import Console
 from rich.table import Column, Table
 from rich.text import Text
 
+from tightmax.core import numbers
 from tightmax.tasks.explain import Explanation, Outcome, Trial
 from tightmax.tasks.maps import Map
-from tightmax.visual import numbers
 
 BAR_CELLS = 20
 

@@ -7,10 +7,11 @@ import numpy as np
 from nicegui import ui
 from nicegui.events import ValueChangeEventArguments
 
+from tightmax.core import numbers
 from tightmax.errors import InputError
 from tightmax.readers.score_lists import ScoreList, parse_scores
 from tightmax.tasks.explain import as_labels, explain
-from tightmax.visual import numbers, steps
+from tightmax.visual import steps
 from tightmax.visual.explorer.widgets import View, box, chips, heading, note, output
 from tightmax.visual.markup import render
 

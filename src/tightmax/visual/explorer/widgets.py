@@ -8,7 +8,8 @@ import numpy as np
 from markupsafe import Markup
 from nicegui import ui
 
-from tightmax.visual import numbers, palette
+from tightmax.core import numbers
+from tightmax.visual import palette
 from tightmax.visual.markup import stylesheet
 
 PAGES = {"/": "Softmax", "/maps": "Maps", "/bounds": "Bounds", "/classifier": "Classifier"}
