@@ -10,6 +10,8 @@ from tightmax.core.input_set import InputSet
 from tightmax.core.options import Deadline
 from tightmax.search.problem import Progress
 
+MOST_POINTS = 256
+
 
 def random_points(region: InputSet, count: int, generator: torch.Generator) -> Tensor:
     """Points of the region. About half of the entries sit at an end of their range."""
@@ -19,14 +21,23 @@ def random_points(region: InputSet, count: int, generator: torch.Generator) -> T
     return region.project(lower.lerp(upper, share))
 
 
-def attack(progress: Progress, starts: int, steps: int, deadline: Deadline, seed: int = 0) -> None:
-    """Descend on each open clause from its worst point so far, and from `starts − 1` others."""
-    region = cast(progress.problem.region, torch.float32)
-    # Each start goes through the whole graph, so many clauses share out a fixed number of them.
-    clauses = sorted(progress.open, key=lambda clause: float(progress.attacked[clause]))[:64]
+def attack(
+    progress: Progress,
+    starts: int,
+    steps: int,
+    deadline: Deadline,
+    seed: int = 0,
+    room: int = MOST_POINTS,
+) -> None:
+    """Descend on each open clause from its worst point so far, and from `starts − 1` others.
+
+    At most `room` points move at once, and the clauses that are nearest to holding come first.
+    """
+    region, room = cast(progress.problem.region, torch.float32), max(1, min(room, MOST_POINTS))
+    clauses = sorted(progress.open, key=lambda clause: float(progress.attacked[clause]))[:room]
     if not clauses:
         return
-    targets = torch.tensor(clauses, device=progress.worst.device).repeat(starts)
+    targets = torch.tensor(clauses, device=progress.worst.device).repeat(starts)[:room]
     generator = torch.Generator().manual_seed(seed)
     others = random_points(region, len(targets) - len(clauses), generator)
     points = torch.cat([progress.worst[clauses].float(), others])

@@ -42,6 +42,10 @@ class Problem:
     enough: Callable[[float], float] | None = None
     known: tuple[Interval, ...] | None = None  # a range that holds each value of the graph
 
+    @property
+    def entries(self) -> int:
+        return sum(math.prod(self.graph.shape_of(v)) for v in range(len(self.graph.nodes) + 1))
+
 
 class Refuted(Exception):
     """Ends the search: `Progress.witness` is set."""

@@ -14,11 +14,13 @@ from torch import Tensor
 
 from tightmax.core import ellipsoids
 from tightmax.core.interval import Interval
+from tightmax.core.options import Deadline
 from tightmax.core.rounding import TINY, gamma, inflate
 from tightmax.search.condensed import Condensed, part, pieces
 
 # Each unit's range is cut into 2^HALVINGS pieces to find how high its parabola can sit.
 HALVINGS = 5
+NEVER = Deadline()
 
 
 @dataclass(frozen=True, eq=False)
@@ -104,7 +106,7 @@ class Certificate:
     weights: Tensor  # of the balls
 
 
-def certified_bound(lifted: Lifted, choice: Certificate) -> float:
+def certified_bound(lifted: Lifted, choice: Certificate, deadline: Deadline = NEVER) -> float:
     """A lower bound on the row, rounding included, for any choice. It may be NaN."""
     problem = lifted.problem
     tilt, bend, prices = choice.tilt.double(), choice.bend.double(), choice.prices.double()
@@ -116,10 +118,10 @@ def certified_bound(lifted: Lifted, choice: Certificate) -> float:
     weights = weights + 1e-6 * weights.mean() + TINY
     rows = torch.cat([lifted.matrix, lifted.linear_part(prices)[None]])
     rows *= (weights.sum() / weights).sqrt()[lifted.ball]
-    factor = ellipsoids.factor(rows @ rows.T, 2 * rows.shape[1] + 16)
+    factor = ellipsoids.factor(_product(rows, rows.T, deadline), 2 * rows.shape[1] + 16)
     one = tilt.new_ones(1)
     quadratic = _least_on_ball(
-        factor, torch.cat([tilt, one]), torch.cat([bend, 0 * one]), weights.sum()
+        factor, torch.cat([tilt, one]), torch.cat([bend, 0 * one]), weights.sum(), deadline
     )
 
     parts = [heights, shares * problem.gain[0], -prices * lifted.residue_centre]
@@ -129,6 +131,14 @@ def certified_bound(lifted: Lifted, choice: Certificate) -> float:
         terms.abs().sum() + problem.row_sizes(*problem.sizes())[0] + prices.abs() @ residue_sizes
     )
     return float(terms.sum() - gamma(len(terms) + 8) * sizes - TINY)
+
+
+def _product(left: Tensor, right: Tensor, deadline: Deadline) -> Tensor:
+    parts = []
+    for rows in left.split(256):
+        deadline.check()
+        parts.append(rows @ right)
+    return torch.cat(parts)
 
 
 def _heights(lifted: Lifted, weight: Tensor, pull: Tensor, tilt: Tensor, bend: Tensor) -> Tensor:
@@ -157,13 +167,18 @@ def _least_parabola(curve: Tensor, slope: Tensor, box: Interval) -> Tensor:
     return torch.where(curve > 0, tangent, (curve * ends + slope) * ends).amin(0)
 
 
-def _least_on_ball(factor: Tensor, tilt: Tensor, bend: Tensor, guess: Tensor) -> Tensor:
+def _least_on_ball(
+    factor: Tensor, tilt: Tensor, bend: Tensor, guess: Tensor, deadline: Deadline
+) -> Tensor:
     """Lower bound on `tilt·y + bend·y²` for `y = factor @ s` and `‖s‖ ≤ 1`.
 
     Write it as `b·s + sᵀHs`. If `H + λI = RRᵀ` with `λ ≥ 0`, it is at least `−λ − ‖R⁻¹b/2‖²`. The
     factorisation and the solve are backward stable, and their errors act on a unit vector.
     """
-    hessian, half = factor.T @ (bend[:, None] * factor), factor.T @ tilt[:, None] / 2
+    hessian, half = (
+        _product(factor.T, bend[:, None] * factor, deadline),
+        factor.T @ tilt[:, None] / 2,
+    )
     lengths = torch.linalg.vector_norm(factor, dim=1)
     sizes = (bend.abs() * lengths + tilt.abs()) @ lengths
     best = torch.full_like(guess, -torch.inf)
@@ -178,4 +193,6 @@ def _least_on_ball(factor: Tensor, tilt: Tensor, bend: Tensor, guess: Tensor) ->
         if not found > best:
             break
         best = found
+        if deadline.remaining <= 0:
+            break
     return best

@@ -13,11 +13,10 @@ from tightmax.engines.intervals import Undefined, interval_bounds
 from tightmax.engines.lanes import Lanes
 from tightmax.engines.tuning import tuned_positions
 from tightmax.ops.nonlinear import unit_rows
-from tightmax.search import input_splitting
 from tightmax.search.attack import attack
 from tightmax.search.condensed import Condensed
 from tightmax.search.condensing import condense
-from tightmax.search.input_splitting import InputSplitting
+from tightmax.search.input_splitting import InputSplitting, free_entries, suits
 from tightmax.search.moments import choose_certificate
 from tightmax.search.monotone import fix_monotone_inputs
 from tightmax.search.problem import Problem, Progress, Refuted
@@ -45,7 +44,10 @@ ROUNDS = (
     Round(Effort(1e9, 1e9, 5), 40, 8, 40, 1200, 40, 2),
     Round(Effort(1e9, 1e10, 20), 100, 32, 100, 2500, 60, float("inf")),
 )
+# Splitting goes on while doubling its time closes this share of the gap.
 WORTH_DOUBLING = 0.08
+# A graph with more entries than this is attacked before it is bounded.
+LARGE = 100_000
 
 
 def solve(
@@ -61,8 +63,12 @@ def solve(
     except OutOfTime:
         progress.timed_out = True
     except Exception as error:  # what was certified before still stands, and nothing else does
-        progress.obstacle = f"the search failed ({type(error).__name__}: {error})"
+        progress.obstacle = failure(error)
     return progress
+
+
+def failure(error: Exception) -> str:
+    return f"the search failed ({type(error).__name__}: {error})"
 
 
 class _Search:
@@ -80,34 +86,32 @@ class _Search:
             progress.try_points(self.region.project(self.region.centre[None]))
         with contextlib.suppress(Undefined):
             progress.certify_rows(interval_bounds(self.graph, self.region.box).lower)
+        if progress.problem.entries > LARGE:
+            self._attack(rounds[0], len(rounds))
         for number, plan in enumerate(rounds):
             if not progress.open:
                 return
             enclosure = self._enclose(plan)
-            if progress.open and options.attack:
-                attack(
-                    progress,
-                    plan.attack_starts,
-                    plan.attack_steps,
-                    self.deadline.share(0.2),
-                    number,
-                )
-            if enclosure is None:
-                continue
-            self._tune(enclosure, plan)
-            if not (options.branch and progress.open):
-                continue
-            if (
-                input_splitting.suits(self.region)
-                and plan.branching_seconds
-                and not plan.only_if_monotone
-            ):
-                self._split_inputs(enclosure, plan)
-            for clause in progress.open:
-                if not self._refine(enclosure, clause, plan) and progress.problem.enough is None:
-                    break  # the hardest clause needs a later round, which will serve them all
+            self._attack(plan, number)
+            if enclosure is not None:
+                self._tune(enclosure, plan)
+                if options.branch and progress.open:
+                    self._branch(enclosure, plan)
         if progress.open:
             self.deadline.check()
+
+    def _attack(self, plan: Round, seed: int) -> None:
+        if self.options.attack:
+            room = int(self.options.memory * 1e9 / 50 / self.progress.problem.entries)
+            deadline = self.deadline.share(0.2)
+            attack(self.progress, plan.attack_starts, plan.attack_steps, deadline, seed, room)
+
+    def _branch(self, enclosure: Enclosure, plan: Round) -> None:
+        if plan.branching_seconds and not plan.only_if_monotone and suits(self.region):
+            self._split_inputs(enclosure, plan)
+        for clause in self.progress.open:
+            if not self._refine(enclosure, clause, plan) and self.progress.problem.enough is None:
+                return  # the hardest clause needs a later round, which will serve them all
 
     def _enclose(self, plan: Round) -> Enclosure | None:
         progress, earlier = self.progress, self.progress.enclosure
@@ -182,22 +186,20 @@ class _Search:
         if len(rows) == 1 and plan.certificate_steps:
             lifted = Lifted.of(problem)
             choice = choose_certificate(lifted, plan.certificate_steps, self.deadline)
-            progress.certify(clause, certified_bound(lifted, choice))
+            progress.certify(clause, certified_bound(lifted, choice, self.deadline))
         if plan.branching_seconds and not progress.is_settled(clause):
             self.deadline.check()
             self._split_units(UnitSplitting(problem, expand, progress, clause, self.options), plan)
         return progress.is_settled(clause)
 
     def _split_units(self, search: UnitSplitting, plan: Round) -> None:
-        """Go on past the round's time for as long as doubling it closes enough of the gap."""
         progress, clause, seconds = self.progress, search.clause, plan.branching_seconds
         while search.frontier.size and not progress.is_settled(clause):
             self.deadline.check()
             before = progress.certified[clause]
             search.run(self.deadline.within(seconds))
-            if not progress.certified[clause] - before > WORTH_DOUBLING * (
-                progress.goal(clause) - before
-            ):
+            gained, needed = progress.certified[clause] - before, progress.goal(clause) - before
+            if not gained > WORTH_DOUBLING * needed:
                 return
             seconds *= 2
 
@@ -207,5 +209,5 @@ def _mostly_fixed(problem: Condensed) -> Condensed | None:
     if len(problem.offset) > 1 or problem.region.balls is not None:
         return None
     fixed = fix_monotone_inputs(problem)
-    before, after = (len(input_splitting.free_entries(p.region)) for p in (problem, fixed))
+    before, after = (len(free_entries(p.region)) for p in (problem, fixed))
     return fixed if after < before / 2 else None

@@ -7,7 +7,7 @@ Behind a final softmax, the rows are those with the same sign that are easiest t
 import math
 import statistics
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from fractions import Fraction
 from functools import cache
 
@@ -17,7 +17,8 @@ from torch import Tensor
 from tightmax.core.graph import Graph
 from tightmax.core.properties import Inequality
 from tightmax.core.rounding import LIBRARY_ULPS, round_down, round_up
-from tightmax.engines.backward import Enclosure, lower_bounds
+from tightmax.engines.backward import lower_bounds
+from tightmax.engines.intervals import interval_bounds
 from tightmax.ops import Exp, LogSoftmax, Shift, Softmax
 from tightmax.search.problem import Progress
 from tightmax.tasks.extending import Extension, Form, exact, split_head
@@ -53,7 +54,7 @@ class Rows:
         """A bound on each clause's largest row of `direct`, from that on `graph`."""
         if not self.anchors:
             return progress.certified
-        least = cache(lambda anchor: self._least_probability(anchor, progress.enclosure))
+        least = cache(lambda anchor: self._least_probability(anchor, progress))
         return [
             min(self._direct_row(row, bound, least) for row in clause)
             for clause, bound in zip(progress.problem.clauses, progress.certified, strict=True)
@@ -72,12 +73,15 @@ class Rows:
         floor = math.nextafter(float(min(weights) - inequality.bound), -math.inf)
         return max(found, floor, 0.0 if bound > 0 else -math.inf)
 
-    def _least_probability(self, anchor: int, enclosure: Enclosure | None) -> float:
-        if enclosure is None:
-            return 0.0
-        box = enclosure.boxes[self.logits]
+    def _least_probability(self, anchor: int, progress: Progress) -> float:
+        enclosure, graph = progress.enclosure, progress.problem.graph
+        if enclosure is None:  # intervals were enough
+            logits = replace(graph, nodes=graph.nodes[: self.logits])
+            box = interval_bounds(logits, progress.problem.region.box)
+        else:
+            box = enclosure.boxes[self.logits]
         gaps = box.lower.flatten()[anchor] - box.upper.flatten()
-        if len(gaps) * enclosure.entries <= 2**24:
+        if enclosure is not None and len(gaps) * enclosure.entries <= 2**24:
             eye = torch.eye(len(gaps), dtype=gaps.dtype, device=gaps.device)
             rows = (eye[anchor] - eye).reshape(-1, *box.lower.shape)
             gaps = torch.fmax(gaps, lower_bounds(enclosure, {self.logits: rows}))

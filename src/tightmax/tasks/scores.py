@@ -6,8 +6,8 @@ and from a ceiling on each other class.
 """
 
 import math
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
 from fractions import Fraction
 from typing import Any
 
@@ -19,6 +19,7 @@ from tightmax.core.casting import cast
 from tightmax.core.constant import Constant
 from tightmax.core.graph import Graph, Network
 from tightmax.core.input_set import InputSet
+from tightmax.core.interval import Interval
 from tightmax.core.options import Deadline, Options
 from tightmax.core.regions import Ball, as_numbers, fitted
 from tightmax.core.results import Verdict
@@ -26,15 +27,29 @@ from tightmax.core.rounding import LIBRARY_ULPS, gamma, inflate, round_down, rou
 from tightmax.errors import InputError
 from tightmax.search.attack import attack
 from tightmax.search.problem import Problem, Progress
-from tightmax.search.strategy import solve
+from tightmax.search.strategy import ROUNDS, solve
 from tightmax.tasks import questions
 from tightmax.tasks.bounds import output_range
 from tightmax.tasks.extending import Extension, exact, split_head
 from tightmax.tasks.margins import ONE, differences
 from tightmax.tasks.verify import verify
 
-# The search stops once its NLL is this close to the attack's: a share of it, plus a floor.
-SHARE, FLOOR = 0.02, 2e-4
+# The search stops once its score is this close to the attack's: a share of it, plus a floor.
+SHARE, NLL_FLOOR, BRIER_FLOOR = 0.01, 1e-4, 2e-5
+# One `d` is worked on alone until its bound is this close to the attack's, or below `FAINT`.
+CLOSE, FAINT = 0.3, -5.0
+# The semidefinite bound does very well on one `d`, and poorly through the exponentials.
+FOR_ONE_GAP = (
+    replace(
+        ROUNDS[1],
+        tuning_steps=8,
+        attack_starts=1,
+        attack_steps=6,
+        certificate_steps=15,
+        branching_seconds=0,
+    ),
+)
+FOR_THE_MEAN = tuple(replace(plan, certificate_steps=0) for plan in ROUNDS)
 
 
 @dataclass(frozen=True)
@@ -106,6 +121,15 @@ def _as_network(nets: Sequence[Network]) -> Network:
     return Network(built.graph, original, min(net.dtype for net in nets), "the ensemble")
 
 
+def _padded(ranges: tuple[Interval, ...], graph: Graph, region: InputSet) -> tuple[Interval, ...]:
+    """With an endless range for each further value of the graph."""
+    ends = (
+        region.centre.new_full(graph.shape_of(v), math.inf)
+        for v in range(len(ranges), len(graph.nodes) + 1)
+    )
+    return *ranges, *(Interval(-end, end) for end in ends)
+
+
 def _scores(gaps: Tensor, label: int, score: str) -> Tensor:
     """For a batch (points, members, classes)."""
     logs = gaps.log_softmax(-1).logsumexp(1) - math.log(gaps.shape[1])
@@ -114,6 +138,14 @@ def _scores(gaps: Tensor, label: int, score: str) -> Tensor:
     errors = logs.exp()
     errors[:, label] -= 1
     return errors.square().sum(1)
+
+
+def _enough_for_nll(probability: float) -> float:
+    return max(probability, 0.0) ** (1 + SHARE) * (1 - NLL_FLOOR)
+
+
+def _enough_for_brier(probability: float) -> float:
+    return 1 - math.sqrt((1 + SHARE) * (1 - probability) ** 2 + BRIER_FLOOR / 2)
 
 
 @dataclass(frozen=True)
@@ -126,19 +158,19 @@ class _Ensemble:
     options: Options
 
     def nll(self, deadline: Deadline) -> tuple[float, Tensor]:
-        least, worst = self._least_probability(deadline.share(0.95))
-        bound = -least.log()
-        if not bound < 20:  # the exponentials may have overflowed, but logarithms do not
-            box = output_range(*self._on_device(self.gaps), 1, self.options, deadline)
-            logs = ops.LogSoftmax().interval(box).lower[:, self.label].cpu()
-            bound = torch.fmin(bound, math.log(len(logs)) - logs.max())
+        ranges = self._gap_ranges(deadline.share(0.6))
+        least, worst = self._least_probability(ranges, _enough_for_nll, deadline.share(0.95))
+        # Where the exponentials overflow, the logarithms still give a bound.
+        logs = ops.LogSoftmax().interval(ranges[-1]).lower[:, self.label].cpu()
+        bound = torch.fmin(-least.log(), math.log(len(logs)) - logs.max())
         return float(round_up(bound, LIBRARY_ULPS)), worst
 
     def brier(self, deadline: Deadline) -> tuple[float, Tensor]:
         """The others share `t = 1 − p_label`. Their squares are largest if few take all of it."""
         worst = self._brier_attack(deadline.share(0.1))
-        ceilings = self._ceilings(worst, deadline.share(0.4)).sort(descending=True).values
-        least, other = self._least_probability(deadline.share(0.95))
+        ranges = self._gap_ranges(deadline.share(0.55))
+        ceilings = self._ceilings(ranges, worst, deadline.share(0.4)).sort(descending=True).values
+        least, other = self._least_probability(ranges, _enough_for_brier, deadline.share(0.95))
         spare = round_up(1 - least)
         before = round_down(ceilings.cumsum(0), len(ceilings)).roll(1)
         before[0] = 0
@@ -153,18 +185,50 @@ class _Ensemble:
         built = Extension(self.gaps.input_shape)
         return built, built.include(self.gaps)
 
-    def _least_probability(self, deadline: Deadline) -> tuple[Tensor, Tensor]:
+    def _gap_ranges(self, deadline: Deadline) -> tuple[Interval, ...]:
+        """The range of each value of `gaps`, with most care for the upper ends of `d`."""
+        (built, d), (members, classes) = self._extension(), self.gaps.output_shape
+        built.reshape(built.add(ops.Scale(exact([-ONE])), d), -1)
+        rows = [row for row in range(members * classes) if row % classes != self.label]
+        graph, region = self._on_device(built.graph)
+        problem = Problem(
+            graph,
+            region,
+            tuple((row,) for row in rows),
+            enough=lambda reached: min(reached - CLOSE, -FAINT),
+        )
+        progress = solve(problem, self.options, deadline, FOR_ONE_GAP)
+        *ranges, last = (
+            progress.enclosure.boxes[: d + 1]
+            if progress.enclosure
+            else _padded((), self.gaps, region)
+        )
+        upper = torch.zeros_like(last.upper).flatten()
+        upper[rows] = -upper.new_tensor(progress.certified)
+        return *ranges, last.meet(Interval(last.lower, upper.reshape(members, classes)))
+
+    def _least_probability(
+        self, ranges: tuple[Interval, ...], enough: Callable[[float], float], deadline: Deadline
+    ) -> tuple[Tensor, Tensor]:
         """A lower bound on the label's mean probability, and the input at which it was least."""
         built, d = self._extension()
         total = built.add(ops.Sum(1, self.gaps.output_shape[1]), built.add(ops.Exp(), d))
         built.reshape(_mean(built, built.add(ops.Reciprocal(), total)), 1)
 
-        def enough(probability: float) -> float:
-            return max(probability, 0.0) ** (1 + SHARE) * (1 - FLOOR)
-
-        problem = Problem(*self._on_device(built.graph), ((0,),), enough=enough)
-        progress = solve(problem, self.options, deadline)
+        graph, region = self._on_device(built.graph)
+        problem = Problem(
+            graph, region, ((0,),), enough=enough, known=_padded(ranges, graph, region)
+        )
+        progress = solve(problem, self.options, deadline, FOR_THE_MEAN)
+        progress.certify(0, float(self._mean_ranges(ranges[-1]).lower[self.label]))
         return torch.tensor(progress.certified[0], dtype=torch.float64).relu(), progress.worst
+
+    def _mean_ranges(self, gaps: Interval) -> Interval:
+        """Of each class's mean probability, from the ranges of `d` alone."""
+        each, steps = ops.Softmax().interval(gaps), len(gaps.lower) + 1
+        return Interval(
+            round_down(each.lower.mean(0), steps).cpu(), round_up(each.upper.mean(0), steps).cpu()
+        )
 
     def _brier_attack(self, deadline: Deadline) -> Tensor:
         (built, d), classes = self._extension(), range(self.gaps.output_shape[1])
@@ -176,7 +240,7 @@ class _Ensemble:
             attack(progress, 8, 20, deadline)
         return progress.worst
 
-    def _ceilings(self, point: Tensor, deadline: Deadline) -> Tensor:
+    def _ceilings(self, ranges: tuple[Interval, ...], point: Tensor, deadline: Deadline) -> Tensor:
         """Upper bounds on the mean probability of each other class.
 
         `p_k = sigmoid(d_k − softplus(L))`, where `L` is the log-sum-exp of the remaining rivals.
@@ -195,5 +259,5 @@ class _Ensemble:
             d = built.total([d, rest])
         _mean(built, built.add(ops.Sigmoid(), d))
         box = output_range(*self._on_device(built.graph), 2, self.options, deadline)
-        upper = box.upper[0].cpu().clamp(0, 1)
+        upper = torch.fmin(box.upper[0].cpu(), self._mean_ranges(ranges[-1]).upper)
         return torch.cat([upper[: self.label], upper[self.label + 1 :]])

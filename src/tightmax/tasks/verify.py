@@ -17,8 +17,9 @@ from tightmax.core.options import Deadline, Options
 from tightmax.core.properties import Inequality
 from tightmax.core.results import Margin, Result, Verdict
 from tightmax.engines.intervals import Undefined, interval_bounds
+from tightmax.errors import InputError
 from tightmax.search.problem import Problem, Progress, Witness
-from tightmax.search.strategy import ROUNDS, Round, solve
+from tightmax.search.strategy import ROUNDS, Round, failure, solve
 from tightmax.tasks import questions
 from tightmax.tasks.margins import Rows, is_impossible
 from tightmax.tasks.questions import Question
@@ -78,7 +79,12 @@ def _answers(asked: Sequence[Question], options: Options, deadline: Deadline) ->
             if deadline.remaining <= 0:
                 answers[index] = replace(answers[index], timed_out=True)
                 return answers
-            answers[index] = _answer(question, options, deadline, rounds)
+            try:
+                answers[index] = _answer(question, options, deadline, rounds)
+            except InputError:
+                raise
+            except Exception as error:
+                answers[index] = Answer(False, _blank(question), obstacle=failure(error))
             if answers[index].witness is not None:
                 return answers
     return answers
