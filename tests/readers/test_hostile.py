@@ -9,7 +9,7 @@ from readers.model_tools import assert_matches_original, node, onnx_model, saved
 from tiny_files import query
 
 import tightmax as tm
-from tightmax.readers import tables
+from tightmax.readers import delimited, tables
 from tightmax.readers.onnx import proto
 from tightmax.readers.onnx.wire import has_more_fields
 from tightmax.readers.vnnlib import formulas, parse_property
@@ -68,7 +68,7 @@ def test_terms_are_counted_across_assertions(monkeypatch):
 )
 def test_table_limits(tmp_path, monkeypatch, limit, value, message):
     (tmp_path / "d.csv").write_bytes(gzip.compress(b"1,2,3\n" * 100))
-    monkeypatch.setattr(tables, limit, value)
+    monkeypatch.setattr(delimited, limit, value)
     with pytest.raises(tm.InputError, match=re.escape(message)):
         tables.read_data(tmp_path / "d.csv")
 

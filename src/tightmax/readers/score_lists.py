@@ -12,8 +12,8 @@ from pathlib import Path
 import numpy as np
 
 from tightmax.errors import InputError
+from tightmax.readers.delimited import Row, is_number, with_decimal_points, without_comments
 from tightmax.readers.files import MEGABYTE, PathLike, read_bytes, read_text
-from tightmax.readers.tables import Row, is_number, with_decimal_points
 
 MAX_BYTES = 16 * MEGABYTE
 
@@ -54,7 +54,7 @@ def read_scores(path: PathLike) -> ScoreList:
 
 def parse_scores(text: str, source: str = "the scores") -> ScoreList:
     """Numbers or `label=number` pairs, a printed list, dict, array or tensor, or a small table."""
-    text = "\n".join("" if line.lstrip().startswith("#") else line for line in text.split("\n"))
+    text = "\n".join(without_comments(text.split("\n")))
     body = _WRAPPER.sub("", text.strip())
     if body.startswith(("[", "(", "{")) and body.rstrip(",").endswith(("]", ")", "}")):
         return _from_literal(body, source)

@@ -1,37 +1,21 @@
 """Lists of instances, and labelled data. Nothing is ever unpickled."""
 
-import array
-import csv
 import io
 import math
 import re
 import zipfile
-from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
-from functools import partial
-from itertools import chain
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from tightmax.errors import InputError
-from tightmax.readers.files import MEGABYTE, PathLike, read_bytes, read_text
+from tightmax.readers.delimited import Table, is_number
+from tightmax.readers.files import MEGABYTE, PathLike, read_bytes
 
-MAX_TABLE_BYTES = 256 * MEGABYTE
-MAX_LINE_BYTES = 16 * MEGABYTE
-MAX_LINES = 1_000_000
-MAX_CELLS = 100_000_000
 MAX_ARRAY_BYTES = 2048 * MEGABYTE
 LABEL_NAMES = ("label", "y", "target", "class")
-
-# A row's line number and its cells.
-Row = tuple[int, list[str]]
-# A number with one mark in it, and one whose mark may group thousands: 1,234 or 1.234.
-_MARKED = re.compile(r"[+-]?\d*([.,])\d+(?:[eE][+-]?\d+)?")
-_GROUPED = re.compile(r"[+-]?[1-9]\d{0,2}[.,]\d{3}")
-
-_MINUS = re.compile(r"−(?<![^\s,;\"]−)(?=[\d.,])")
 
 
 @dataclass(frozen=True)
@@ -49,7 +33,8 @@ class Instance:
 
 def read_instances(path: PathLike) -> list[Instance]:
     """Rows of model, property and, optionally, a timeout in seconds. A header is optional."""
-    (line, first), rows = _read_rows(path)
+    table = Table.read(path)
+    (line, first), rows = table.first_row(), table.rows()
     if not any(re.search(r"[./\\]", cell) or is_number(cell) for cell in first):
         if re.search("prop|spec|vnnlib|time", first[0], re.IGNORECASE):
             raise InputError(f"{path}, line {line}: the order is model, property, timeout")
@@ -130,44 +115,24 @@ def _check_size(path: PathLike, size: int) -> None:
 
 
 def _read_csv(path: PathLike, label_column: str | None) -> tuple[np.ndarray, np.ndarray]:
-    (_, first), rows = _read_rows(path)
-    width, header = len(first), [cell.lower() for cell in first]
+    text = Table.read(path)
+    start, first = text.first_row()
+    header = [cell.lower() for cell in first]
     # Pixel columns are often headed by their numbers.
     is_named = {*LABEL_NAMES, (label_column or "y").lower()}.intersection(header)
-    if is_named or not any(map(is_number, header)):
-        next(rows)
-    else:
+    if not is_named and any(map(is_number, header)):
         header = []
-    lines, values = [], array.array("d")
-    for line, cells in rows:
-        if len(cells) != width:
-            raise InputError(f"{path}, line {line}: {len(cells)} values, but expected {width}")
-        lines.append(line)
-        values.fromlist(_finite_numbers(cells, path, line))
-    if not lines or width < 2:
+    lines, table = text.numbers(start + bool(header), len(first))
+    if not lines or len(first) < 2:
         raise InputError(f"{path}: expected rows that each hold a label and an input's values")
-    table = np.frombuffer(values).reshape(-1, width)
     if header and not header[0]:  # the row numbers that pandas and R write
         header, table = header[1:], table[:, 1:]
     column = _label_index(path, header, table, label_column)
     if not (valid := _is_label(table[:, column])).all():
         cause = f"the label {table[valid.argmin(), column]:g} is not a class number"
         raise InputError(f"{path}, line {lines[valid.argmin()]}: {cause}; see --label-column")
-    return np.delete(table, column, axis=1), table[:, column]
-
-
-def _finite_numbers(cells: list[str], path: PathLike, line: int) -> list[float]:
-    try:
-        numbers = list(map(float, cells))
-    except ValueError:
-        numbers = [float(cell) if is_number(cell) else math.nan for cell in cells]
-    if not math.isfinite(sum(numbers)):
-        for column, number in enumerate(numbers):
-            if not math.isfinite(number):
-                cause = f"{cells[column][:40]!r} is not a finite number, written like 1234.5"
-                advice = "every column but the label is part of the input"
-                raise InputError(f"{path}, line {line}, column {column + 1}: {cause}; {advice}")
-    return numbers
+    inputs = np.delete(table, column, axis=1) if column else table[:, 1:]
+    return inputs, table[:, column]
 
 
 def _label_index(path: PathLike, header: list[str], table: np.ndarray, wanted: str | None) -> int:
@@ -182,74 +147,3 @@ def _label_index(path: PathLike, header: list[str], table: np.ndarray, wanted: s
     if not np.ptp(table[:, 0]) and np.ptp(table[:, -1]) and _is_label(table[:, -1]).all():
         raise InputError(f"{path}: the labels could be the first column or the last; {advice}")
     return 0
-
-
-def is_number(cell: str) -> bool:
-    try:
-        float(cell)
-    except ValueError:
-        return False
-    return True
-
-
-def _read_rows(path: PathLike) -> tuple[Row, Iterator[Row]]:
-    """The first row of a table, and all its rows, which are split only as they are asked for."""
-    lines = _read_lines(path)
-    last = next((line.strip() for line in reversed(lines) if line.strip(" \t;,")), "")
-    delimiter = next((mark for mark in "\t;," if mark in last), ",")
-    if sum(line.count(delimiter) + 1 for line in lines) > MAX_CELLS:
-        raise InputError(f"{path}: the table is over the limit of {MAX_CELLS:,} cells")
-    split = partial(_split, path, lines, delimiter)
-    if delimiter == "," or (delimiter == "\t" and not any("," in line for line in lines)):
-        rows = split()
-    else:
-        rows = with_decimal_points(path, split, delimiter)
-    if not (first := next(rows, None)):
-        raise InputError(f"{path}: found no rows of values separated by commas, semicolons or tabs")
-    return first, chain([first], rows)
-
-
-def _read_lines(path: PathLike) -> list[str]:
-    """With comments and Markdown's fences blanked, and typeset minus signs made plain."""
-    text = read_text(path, MAX_TABLE_BYTES)
-    if text.count("\n") > MAX_LINES:
-        raise InputError(f"{path}: the table is over the limit of {MAX_LINES:,} lines")
-    lines = _MINUS.sub("-", text).split("\n")
-    for number, line in enumerate(lines, start=1):
-        if len(line) > MAX_LINE_BYTES:
-            limit = MAX_LINE_BYTES // MEGABYTE
-            raise InputError(f"{path}, line {number}: the line is over the limit of {limit} MB")
-    return ["" if line.lstrip().startswith(("#", "```")) else line for line in lines]
-
-
-def _split(path: PathLike, lines: list[str], delimiter: str) -> Iterator[Row]:
-    """Without titles, empty rows, and empty cells at the ends of rows."""
-    reader = csv.reader(lines, delimiter=delimiter, skipinitialspace=True)
-    started = False
-    try:
-        for cells in reader:
-            cells = list(map(str.strip, cells))
-            while cells and not cells[-1]:
-                cells.pop()
-            if cells and (started or len(cells) > 1 or ".onnx" in cells[0]):
-                started = True
-                yield reader.line_num, cells
-    except csv.Error as error:
-        raise InputError(f"{path}, line {reader.line_num}: {error}") from None
-
-
-def with_decimal_points(
-    path: PathLike, rows: Callable[[], Iterable[Row]], delimiter: str
-) -> Iterator[Row]:
-    """Decimal commas become points. The numbers that cannot be thousands settle the mark."""
-    found = (_MARKED.fullmatch(cell) for _, cells in rows() for cell in cells)
-    marks = {match[1] for match in found if match and not _GROUPED.fullmatch(match[0])}
-    marks = marks or ({"."} if delimiter == "\t" else set())
-    for line, cells in rows():
-        for index, cell in enumerate(cells):
-            if match := _MARKED.fullmatch(cell):
-                if marks != {match[1]} and _GROUPED.fullmatch(cell):
-                    advice = "write numbers with no thousands separator, like 1234 or 1.2340"
-                    raise InputError(f"{path}, line {line}: {cell!r} is ambiguous; {advice}")
-                cells[index] = cell.replace(",", ".")
-        yield line, cells

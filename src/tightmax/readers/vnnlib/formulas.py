@@ -12,7 +12,7 @@ from tightmax.readers.vnnlib.terms import LARGEST, NUMBER, add, checked, linear
 
 MAX_ALTERNATIVES = 100_000
 MAX_COMPARISONS = 10_000_000
-MAX_TERMS = 1_000_000  # outside plain bounds on inputs; exact arithmetic is slow
+MAX_TERMS = 500_000  # outside plain bounds on inputs; exact arithmetic is slow
 
 # A limit on one input: its index, whether it is from above, its value, and whether it is strict.
 Bound = tuple[int, bool, Decimal | Fraction, bool]
