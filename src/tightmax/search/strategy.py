@@ -6,6 +6,8 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from tightmax.core.graph import Graph
+from tightmax.core.interval import Interval
 from tightmax.core.options import Deadline, Options, OutOfTime
 from tightmax.engines.backward import Enclosure, lower_bounds
 from tightmax.engines.forward import Effort, enclose
@@ -21,6 +23,7 @@ from tightmax.search.moments import choose_certificate
 from tightmax.search.monotone import fix_monotone_inputs
 from tightmax.search.problem import Problem, Progress, Refuted
 from tightmax.search.semidefinite import Lifted, certified_bound
+from tightmax.search.spelling import spelt_out
 from tightmax.search.unit_splitting import UnitSplitting
 
 
@@ -36,12 +39,15 @@ class Round:
     certificate_steps: int
     branching_seconds: float
     only_if_monotone: bool = False  # otherwise the next round's ranges are the better buy
+    spelt: bool = False  # on the graph of `spelt_out`, and skipped if there is none
 
 
 ROUNDS = (
     Round(Effort(1e6), 8, 1, 8, 400, 20, 0.2, only_if_monotone=True),
     Round(Effort(1e9, 1e8), 20, 2, 20, 500, 30, 0.3),
+    Round(Effort(1e9, 1e8, 5), 20, 1, 8, 1200, 0, 0.5, spelt=True),
     Round(Effort(1e9, 1e9, 5), 40, 8, 40, 1200, 40, 2),
+    Round(Effort(1e9, 1e9, 20), 40, 1, 8, 1200, 0, 10, spelt=True),
     Round(Effort(1e9, 1e10, 20), 100, 32, 100, 2500, 60, float("inf")),
 )
 # Splitting goes on while doubling its time closes this share of the gap.
@@ -57,7 +63,7 @@ def solve(
     progress = Progress(problem)
     try:
         with torch.no_grad():
-            _Search(progress, options, deadline).run(rounds)
+            _Search(progress, problem.graph, problem.known, options, deadline).run(rounds)
     except Refuted:
         pass
     except OutOfTime:
@@ -72,9 +78,19 @@ def failure(error: Exception) -> str:
 
 
 class _Search:
-    def __init__(self, progress: Progress, options: Options, deadline: Deadline) -> None:
+    """The work on one graph: the problem's own, or another form of it."""
+
+    def __init__(
+        self,
+        progress: Progress,
+        graph: Graph,
+        known: tuple[Interval, ...] | None,
+        options: Options,
+        deadline: Deadline,
+    ) -> None:
         self.progress, self.options, self.deadline = progress, options, deadline
-        self.graph, self.region = progress.problem.graph, progress.problem.region
+        self.graph, self.region, self.known = graph, progress.problem.region, known
+        self.enclosure: Enclosure | None = None
         self.lanes = Lanes.of(self.graph, self.region.centre.device)
         self.splitting: InputSplitting | None = None
         self.tuned: tuple[Tensor, dict[int, Tensor]]  # the latest rows, and their positions
@@ -91,14 +107,26 @@ class _Search:
         for number, plan in enumerate(rounds):
             if not progress.open:
                 return
-            enclosure = self._enclose(plan)
-            self._attack(plan, number)
-            if enclosure is not None:
-                self._tune(enclosure, plan)
-                if options.branch and progress.open:
-                    self._branch(enclosure, plan)
+            if not plan.spelt:
+                progress.obstacle = self._round(plan, number)
+            elif options.branch and self.enclosure and (spelt := spelt_out(self.enclosure)):
+                _Search(progress, *spelt, options, self.deadline)._round(plan, number)
         if progress.open:
             self.deadline.check()
+
+    def _round(self, plan: Round, number: int) -> str:
+        """Returns why there are no bounds, if there are none."""
+        obstacle = ""
+        try:
+            self._enclose(plan)
+        except Undefined as error:
+            obstacle = str(error)
+        self._attack(plan, number)
+        if self.enclosure is not None:
+            self._tune(self.enclosure, plan)
+            if self.options.branch and self.progress.open:
+                self._branch(self.enclosure, plan)
+        return obstacle
 
     def _attack(self, plan: Round, seed: int) -> None:
         if self.options.attack:
@@ -113,21 +141,22 @@ class _Search:
             if not self._refine(enclosure, clause, plan) and self.progress.problem.enough is None:
                 return  # the hardest clause needs a later round, which will serve them all
 
-    def _enclose(self, plan: Round) -> Enclosure | None:
-        progress, earlier = self.progress, self.progress.enclosure
-        known = progress.problem.known if earlier is None else earlier.boxes
-        try:
-            found = enclose(
-                self.graph, self.region, self.options, plan.effort, self.deadline, self.lanes, known
-            )
-        except Undefined as error:
-            progress.obstacle = str(error)
-            return earlier
-        progress.enclosure, progress.obstacle = found, ""
-        progress.certify_rows(found.boxes[-1].lower)
+    def _enclose(self, plan: Round) -> None:
+        found = enclose(
+            self.graph,
+            self.region,
+            self.options,
+            plan.effort,
+            self.deadline,
+            self.lanes,
+            self.known,
+        )
+        self.enclosure, self.known = found, found.boxes
+        if not plan.spelt:
+            self.progress.enclosure = found
+        self.progress.certify_rows(found.boxes[-1].lower)
         for rows in self._open_rows(found):
             self._certify(rows, lower_bounds(found, self._objective(rows)))
-        return found
 
     def _tune(self, enclosure: Enclosure, plan: Round) -> None:
         progress = self.progress

@@ -20,8 +20,8 @@ from tightmax.core.rounding import LIBRARY_ULPS, round_down, round_up
 from tightmax.engines.backward import lower_bounds
 from tightmax.engines.intervals import interval_bounds
 from tightmax.ops import Exp, LogSoftmax, Shift, Softmax
+from tightmax.search.extending import Extension, Form, exact, split_head
 from tightmax.search.problem import Progress
-from tightmax.tasks.extending import Extension, Form, exact, split_head
 
 ONE = Fraction(1)
 

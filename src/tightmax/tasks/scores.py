@@ -26,11 +26,11 @@ from tightmax.core.results import Verdict
 from tightmax.core.rounding import LIBRARY_ULPS, gamma, inflate, round_down, round_up
 from tightmax.errors import InputError
 from tightmax.search.attack import attack
+from tightmax.search.extending import Extension, exact, split_head
 from tightmax.search.problem import Problem, Progress
 from tightmax.search.strategy import ROUNDS, solve
 from tightmax.tasks import questions
 from tightmax.tasks.bounds import output_range
-from tightmax.tasks.extending import Extension, exact, split_head
 from tightmax.tasks.margins import ONE, differences
 from tightmax.tasks.verify import verify
 
@@ -121,15 +121,6 @@ def _as_network(nets: Sequence[Network]) -> Network:
     return Network(built.graph, original, min(net.dtype for net in nets), "the ensemble")
 
 
-def _padded(ranges: tuple[Interval, ...], graph: Graph, region: InputSet) -> tuple[Interval, ...]:
-    """With an endless range for each further value of the graph."""
-    ends = (
-        region.centre.new_full(graph.shape_of(v), math.inf)
-        for v in range(len(ranges), len(graph.nodes) + 1)
-    )
-    return *ranges, *(Interval(-end, end) for end in ends)
-
-
 def _scores(gaps: Tensor, label: int, score: str) -> Tensor:
     """For a batch (points, members, classes)."""
     logs = gaps.log_softmax(-1).logsumexp(1) - math.log(gaps.shape[1])
@@ -198,11 +189,8 @@ class _Ensemble:
             enough=lambda reached: min(reached - CLOSE, -FAINT),
         )
         progress = solve(problem, self.options, deadline, FOR_ONE_GAP)
-        *ranges, last = (
-            progress.enclosure.boxes[: d + 1]
-            if progress.enclosure
-            else _padded((), self.gaps, region)
-        )
+        found = progress.enclosure.boxes if progress.enclosure else built.known({}, region.centre)
+        *ranges, last = found[: d + 1]
         upper = torch.zeros_like(last.upper).flatten()
         upper[rows] = -upper.new_tensor(progress.certified)
         return *ranges, last.meet(Interval(last.lower, upper.reshape(members, classes)))
@@ -217,7 +205,11 @@ class _Ensemble:
 
         graph, region = self._on_device(built.graph)
         problem = Problem(
-            graph, region, ((0,),), enough=enough, known=_padded(ranges, graph, region)
+            graph,
+            region,
+            ((0,),),
+            enough=enough,
+            known=built.known(dict(enumerate(ranges)), region.centre),
         )
         progress = solve(problem, self.options, deadline, FOR_THE_MEAN)
         progress.certify(0, float(self._mean_ranges(ranges[-1]).lower[self.label]))

@@ -1,13 +1,16 @@
-"""Adding nodes to a network's graph, so that its output is the quantity to bound."""
+"""Adding nodes to a graph, so that its output is the quantity to bound."""
 
+import math
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from fractions import Fraction
 
 import torch
+from torch import Tensor
 
 from tightmax.core.constant import Constant
 from tightmax.core.graph import Graph, Node, Shape
+from tightmax.core.interval import Interval
 from tightmax.core.rounding import TINY, gamma
 from tightmax.errors import InputError
 from tightmax.ops import Add, Dense, Gather, LogSoftmax, Op, Reshape, Scale, Softmax, Sum
@@ -45,9 +48,19 @@ class Extension:
 
     def add(self, op: Op, *inputs: int) -> int:
         zeros = (torch.zeros(0, *self.graph.shape_of(v), dtype=torch.float64) for v in inputs)
-        node = Node(op, inputs, tuple(op.evaluate(*zeros).shape[1:]), NAME)
+        return self.append(Node(op, inputs, tuple(op.evaluate(*zeros).shape[1:]), NAME))
+
+    def append(self, node: Node) -> int:
         self.graph = replace(self.graph, nodes=(*self.graph.nodes, node))
         return len(self.graph.nodes)
+
+    def known(self, ranges: Mapping[int, Interval], like: Tensor) -> tuple[Interval, ...]:
+        """These ranges by value, and an endless one for each other value."""
+        ends = (
+            like.new_full(self.graph.shape_of(v), math.inf)
+            for v in range(len(self.graph.nodes) + 1)
+        )
+        return tuple(ranges.get(value, Interval(-end, end)) for value, end in enumerate(ends))
 
     def reshape(self, value: int, *shape: int) -> int:
         source = self.graph.shape_of(value)
