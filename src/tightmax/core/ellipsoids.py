@@ -11,6 +11,8 @@ from tightmax.core.rounding import TINY, gamma, inflate
 
 # Elements of scratch space for one piece of a pairwise computation.
 _PIECE = 2**22
+# Past this size, checking a guess at an eigenvalue is cheaper than powering the matrix.
+_LARGE = 192
 
 
 def diagonal(matrix: Tensor) -> Tensor:
@@ -45,9 +47,28 @@ def largest_singular_value(matrix: Tensor) -> Tensor:
     size = max(matrix.shape[-2:])
     scale = torch.linalg.matrix_norm(matrix) + TINY
     power = matrix / scale[..., None, None]
-    for _ in range(4):
+    power = power.mT @ power
+    if size > _LARGE and (found := _checked_eigenvalue(power)) is not None:
+        return inflate(scale * found.sqrt(), 8 * size * size)
+    for _ in range(3):
         power = power.mT @ power
     return inflate(scale * (torch.linalg.matrix_norm(power) + TINY) ** (1 / 16), 8 * size * size)
+
+
+def _checked_eigenvalue(matrix: Tensor) -> Tensor | None:
+    """A guess by power iteration, if Cholesky's method confirms it as an upper bound.
+
+    That method succeeds only on a matrix within `n·γ_n` times its diagonal of a definite one.
+    """
+    vector = diagonal(matrix)[..., None]
+    for _ in range(16):
+        vector = matrix @ vector
+        length = torch.linalg.matrix_norm(vector, keepdim=True) + TINY
+        vector = vector / length
+    guess = 1.2 * length
+    eye = torch.eye(matrix.shape[-1], dtype=matrix.dtype, device=matrix.device)
+    failed = torch.linalg.cholesky_ex((guess * eye - matrix).detach())[1]
+    return None if failed.any() else guess[..., 0, 0]
 
 
 def largest_dot(left: Tensor, right: Tensor) -> Tensor:

@@ -17,6 +17,7 @@ class Interval:
 
     @classmethod
     def around(cls, centre: Tensor, radius: Tensor) -> "Interval":
+        radius = radius + 0 * centre.detach()  # a centre that overflowed says nothing
         return cls(round_down(centre - radius), round_up(centre + radius))
 
     @property

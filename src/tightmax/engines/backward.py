@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from functools import cached_property
 
 import torch
 from torch import Tensor
@@ -59,6 +60,12 @@ class Enclosure:
         """The numbers that one row of weights passes through on its way back."""
         return sum(box.lower.numel() for box in self.boxes)
 
+    @cached_property
+    def underflow(self) -> Tensor:
+        """What a row can lose to weights that underflow and then meet huge values."""
+        ends = torch.cat([end.flatten() for box in self.boxes for end in (box.lower, box.upper)])
+        return (ends.detach().abs().nan_to_num(0, 0) * 2.0**-1000).sum() + TINY
+
     def rows_within(self, options: Options) -> int:
         """How many rows of weights to carry back at once, to stay in the budget and the cache."""
         return max(1, int(min(options.memory * 1e9 / 100, 2**24) / self.entries))
@@ -104,7 +111,7 @@ def lower_plane(
     terms = torch.stack(offsets)
     offset = terms.sum(0)
     if rigorous:
-        offset = offset - gamma(len(terms)) * terms.detach().abs().sum(0) - TINY
+        offset = offset - gamma(len(terms)) * terms.detach().abs().sum(0) - enclosure.underflow
     return pending[0], offset
 
 

@@ -1,11 +1,16 @@
 """Blocks of noise symbols and their generators."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
 
+from tightmax.core import ellipsoids
 from tightmax.core.rounding import TINY
+
+# Numbers in one piece of a block.
+_PIECE = 2**20
 
 
 @dataclass(frozen=True, eq=False)
@@ -45,27 +50,52 @@ class Block:
     def with_batch(self, batch: Tensor) -> "Block":
         return replace(self, generators=batch.unflatten(0, self.generators.shape[:2]))
 
-    def unpacked(self, labels: Tensor) -> "Block":
-        if not self.packed:
-            return self
+    def factors(self, labels: Tensor) -> tuple[Tensor, Tensor]:
+        """A mask and generators whose product is this packed block, unpacked."""
         own = labels == self.family.lane.reshape(-1, 1, *[1] * labels.dim())
-        return Block(self.family, torch.where(own, self.generators[self.family.layer], 0.0), False)
+        layers = self.generators
+        return own.to(layers.dtype), layers if len(layers) == 1 else layers[self.family.layer]
 
     def radius(self) -> Tensor:
         """Of each entry, before rounding."""
         if self.generators.shape[1] == 1:
-            return self.batch.abs().sum(0)
+            return sum((piece.abs().sum(0) for piece in self._pieces(self.batch)), self._zero)
         if self.family.dual == 2:
-            return (self.generators.square().sum(1) + TINY**2).sqrt().sum(0)
-        return self.generators.abs().amax(1).sum(0)
+            norms = ((piece.square().sum(1) + TINY**2).sqrt() for piece in self._pieces())
+        else:
+            norms = (piece.abs().amax(1) for piece in self._pieces())
+        return sum((piece.sum(0) for piece in norms), self._zero)
+
+    @property
+    def _zero(self) -> Tensor:
+        return self.generators.new_zeros(())
+
+    def _pieces(self, groups: Tensor | None = None) -> tuple[Tensor, ...]:
+        """Whole groups, so few at a time that scratch copies stay small."""
+        groups = self.generators if groups is None else groups
+        return groups.split(max(1, _PIECE // groups[0].numel()))
 
     def row_shapes(self, axis: int) -> tuple[Tensor, Tensor]:
         """`Σ s` and `Σ GGᵀ/s` over the groups, for each row along `axis`, with `s = ‖G‖_F`."""
-        rows = self.generators.movedim(axis, -1)
-        squares = torch.linalg.vector_norm(rows, dim=-1, keepdim=True).square()
-        sizes = (squares.sum(1, keepdim=True) + TINY**2).sqrt()
-        scaled = (rows * sizes.rsqrt()).flatten(0, 1).movedim(0, -2)
-        return sizes.sum((0, 1)), scaled.mT @ scaled
+        total = shape = self._zero
+        for piece in self._pieces():
+            rows = piece.movedim(axis, -1)
+            squares = torch.linalg.vector_norm(rows, dim=-1, keepdim=True).square()
+            sizes = (squares.sum(1, keepdim=True) + TINY**2).sqrt()
+            scaled = (rows * sizes.rsqrt()).flatten(0, 1).movedim(0, -2)
+            total, shape = total + sizes.sum((0, 1)), shape + scaled.mT @ scaled
+        return total, shape
+
+
+def row_ellipsoids(blocks: Sequence[Block], loose: Tensor, axis: int) -> Tensor:
+    """`P = (Σ s)·Σ GGᵀ/s` over the groups of symbols, by Cauchy-Schwarz, as a factor."""
+    loose = loose.movedim(axis, -1) + TINY
+    total, shape = loose.sum(-1, keepdim=True), torch.diag_embed(loose)
+    for block in blocks:
+        sizes, shapes = block.row_shapes(axis)
+        total, shape = total + sizes, shape + shapes
+    steps = 2 * sum(block.count for block in blocks) + loose.shape[-1] + 16
+    return ellipsoids.factor(total[..., None] * shape, steps)
 
 
 def new_block(

@@ -7,15 +7,14 @@ from functools import cached_property
 import torch
 from torch import Tensor
 
-from tightmax.core import ellipsoids
 from tightmax.core.interval import Interval
-from tightmax.core.rounding import TINY, gamma, inflate
-from tightmax.engines.generators import Block, new_block
+from tightmax.core.rounding import inflate
+from tightmax.engines.generators import Block, new_block, row_ellipsoids
 from tightmax.ops import LinearOp
 from tightmax.ops.nonlinear import Spread
 
 # Loose error below this share of a value's radius is not worth a symbol.
-NEGLIGIBLE = 2.0**-26
+NEGLIGIBLE = 2.0**-20
 
 
 @dataclass(frozen=True, eq=False)
@@ -60,14 +59,8 @@ class Zonotope:
         return self._summed(moved, row_map.absolute(whole.loose[None])[0] + 2 * rounding)
 
     def ellipsoid(self, axis: int = -1) -> Tensor:
-        """`P = (Σ s)·Σ GGᵀ/s` over the groups of symbols, by Cauchy-Schwarz, as a factor."""
         whole = self._in_rows(axis)
-        loose = whole.loose.movedim(axis, -1) + TINY
-        total, shape = loose.sum(-1, keepdim=True), torch.diag_embed(loose)
-        for block in whole.blocks:
-            sizes, shapes = block.row_shapes(axis)
-            total, shape = total + sizes, shape + shapes
-        return ellipsoids.factor(total[..., None] * shape, 2 * self.count + loose.shape[-1] + 16)
+        return row_ellipsoids(whole.blocks, whole.loose, axis)
 
     def _in_rows(self, axis: int) -> "Zonotope":
         """Without packed blocks if a row along `axis` crosses lanes."""
@@ -85,20 +78,22 @@ class Zonotope:
         """Plus an error with symbols of its own, or loose if they do not fit."""
         radius = spread.radius
         rows = torch.arange(radius[..., 0].numel(), device=radius.device)
-        used = spread.generators.any(0).any(-1, keepdim=True)
+        largest = radius.detach().amax(-1, keepdim=True)
+        used = largest > NEGLIGIBLE * largest.nan_to_num(0, 0).max()
         groups = torch.where(used, rows.reshape(used.shape), -1).expand(radius.shape)
         room -= self.count
         block = new_block(spread.generators, groups, spread.dual, self.labels, room, of_input)
         grown = replace(self, extent=inflate(self.extent + radius))
         if block is None:
             return replace(grown, loose=inflate(self.loose + radius))
-        return replace(grown, blocks=(*self.blocks, block))
+        loose = inflate(self.loose + torch.where(used, 0.0, radius))
+        return replace(grown, blocks=(*self.blocks, block), loose=loose)
 
     def promoted(self, room: int) -> "Zonotope":
         """With a symbol for each loose error that matters, the largest first if room is short."""
         loose, extent = self.loose.detach(), self.extent.detach()
         chosen = (loose > NEGLIGIBLE * (extent + extent.mean())) & (
-            loose > 2.0**-40 * self.centre.abs()
+            loose > 2.0**-32 * self.centre.abs()
         )
         places = torch.arange(loose.numel(), device=loose.device).reshape(loose.shape)
         room -= self.count
@@ -139,46 +134,3 @@ def from_range(known: Interval, labels: Tensor) -> Zonotope:
     centre = known.midpoint
     radius = known.reach(centre)
     return Zonotope(centre, (), radius, radius, known, labels)
-
-
-def mapped(
-    inputs: list[Zonotope], maps: Iterable[LinearOp], kept: tuple[bool, ...], room: int
-) -> tuple[tuple[Block, ...], Tensor, Tensor]:
-    """Blocks, loose error and extent of the sum of the maps of the inputs, before rounding.
-
-    A packed family stays so if every edge that carries it keeps its lanes. Otherwise it is
-    unpacked or, if that would pass `room`, folded into the loose error of those edges alone.
-    """
-    spread = {
-        block.family: block.unpacked_count
-        for value, keeps in zip(inputs, kept, strict=True)
-        for block in value.blocks
-        if not (block.packed and keeps)
-    }
-    dense = {block.family for value in inputs for block in value.blocks if not block.packed}
-    room -= sum(spread[family] for family in dense)
-    for family in sorted(spread, key=lambda family: not family.of_input):
-        if family not in dense and spread[family] <= room:
-            dense.add(family)
-            room -= spread[family]
-
-    blocks: dict[object, Block] = {}
-    looses, extents = [], []
-    for value, linear, keeps in zip(inputs, maps, kept, strict=True):
-        lost = [block for block in value.blocks if block.family not in dense and not keeps]
-        value = value.loosened(lost) if lost else value
-        loose, extent = linear.absolute(torch.stack([value.loose, value.extent]))
-        looses.append(loose)
-        extents.append(extent)
-        for block in value.blocks:
-            block = block.unpacked(value.labels) if block.family in dense else block
-            batch = linear.apply(block.batch)
-            if block.family in blocks:
-                batch = batch + blocks[block.family].batch
-            blocks[block.family] = block.with_batch(batch)
-    steps = 1 + gamma(len(inputs))
-    return (
-        tuple(blocks.values()),
-        sum(looses[1:], looses[0]) * steps,
-        sum(extents[1:], extents[0]) * steps,
-    )

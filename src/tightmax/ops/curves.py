@@ -32,6 +32,8 @@ class Curve(Elementwise):
     limits: ClassVar[tuple[float, float]] = (-math.inf, math.inf)
     # 1 where the derivative is accurate only in absolute terms, and the value only relative to x.
     coarse: ClassVar[int] = 0
+    # A bound on |f‴|, for a curve with |f′| ≤ 2 and |f| ≤ 1 + |x|. Parabolas then follow it.
+    jerk: ClassVar[float | None] = None
 
     @abstractmethod
     def derivative(self, x: Tensor) -> Tensor: ...
@@ -45,16 +47,19 @@ class Curve(Elementwise):
         inside = [torch.full_like(box.lower, x).clamp(box.lower, box.upper) for x in self.turns]
         points = torch.stack([box.lower, box.upper, *inside])
         values = self.evaluate(points)
-        noise = self._noise(points, values)
-        known = self._domain(box)
-        found = Interval(
-            torch.where(known, (values - noise).amin(0), -math.inf),
-            torch.where(known, (values + noise).amax(0), math.inf),
-        )
+        found = self._within_domain(box, values, self._noise(points, values))
         return found.meet(Interval(*(torch.full_like(box.lower, end) for end in self.limits)))
 
     def _domain(self, box: Interval) -> Tensor:
         return torch.ones_like(box.lower, dtype=torch.bool)
+
+    def _within_domain(self, box: Interval, values: Tensor, noise: Tensor) -> Interval:
+        """The hull of these values, or the whole line where `box` leaves the domain."""
+        known = self._domain(box)
+        return Interval(
+            torch.where(known, (values - noise).amin(0), -math.inf),
+            torch.where(known, (values + noise).amax(0), math.inf),
+        )
 
     def is_defined_on(self, *inputs: Interval) -> bool:
         return bool(self._domain(inputs[0]).all())
@@ -62,7 +67,7 @@ class Curve(Elementwise):
     def slopes(self, box: Interval) -> Interval:
         values = self.derivative(torch.stack(self._knots(box)))
         noise = _NOISE * (values.abs() + self.coarse) + TINY
-        return Interval((values - noise).amin(0), (values + noise).amax(0))
+        return self._within_domain(box, values, noise)
 
     def _knots(self, box: Interval) -> list[Tensor]:
         """The ends of the range's convex and concave pieces."""
@@ -81,7 +86,7 @@ class Curve(Elementwise):
         below = Fan(slope, self._least(box, slope, 1)).widened(box, -1, terms)
         above = Fan(slope, -self._least(box, slope, -1)).widened(box, 1, terms)
         # An unbounded range, or one on which the curve overflows, gets level lines.
-        finite = (below.intercept + above.intercept).isfinite().all(0)
+        finite = (below.intercept + above.intercept).isfinite().all(0) & self._domain(box)
         if not finite.all():
             level, slope = self.interval(box), torch.where(finite, slope, 0.0)
             margin = gamma(terms + 8) * level.magnitude
@@ -274,6 +279,7 @@ class Square(Bowl):
 class Softplus(Bowl):
     """`log(1 + eˣ)`."""
 
+    jerk = 0.1
     limits = (0.0, math.inf)
 
     def evaluate(self, *inputs: Tensor) -> Tensor:
@@ -292,6 +298,7 @@ class Sigmoid(Curve):
 
     inflections = (0.0,)
     limits = (0.0, 1.0)
+    jerk = 0.13
 
     def evaluate(self, *inputs: Tensor) -> Tensor:
         return inputs[0].sigmoid()
@@ -305,6 +312,7 @@ class Tanh(Curve):
     """The hyperbolic tangent."""
 
     inflections = (0.0,)
+    jerk = 2.01
     limits = (-1.0, 1.0)
 
     def evaluate(self, *inputs: Tensor) -> Tensor:
@@ -319,6 +327,7 @@ class Erf(Curve):
     """The error function."""
 
     inflections = (0.0,)
+    jerk = 2.26
     limits = (-1.0, 1.0)
     coarse = 1
 
@@ -337,6 +346,7 @@ class Gelu(Curve):
     starts_convex = False
     turns = (-0.7517915246935645,)
     limits = (-0.17, math.inf)
+    jerk = 0.8
     coarse = 1
 
     def evaluate(self, *inputs: Tensor) -> Tensor:
@@ -357,6 +367,7 @@ class GeluTanh(Curve):
     starts_convex = False
     turns = (-0.7524614220710163,)
     limits = (-0.171, math.inf)
+    jerk = 0.8
     coarse = 1
 
     def evaluate(self, *inputs: Tensor) -> Tensor:
@@ -376,6 +387,7 @@ class Silu(Curve):
     starts_convex = False
     turns = (-1.2784645427610738,)
     limits = (-0.279, math.inf)
+    jerk = 0.32
     coarse = 1
 
     def evaluate(self, *inputs: Tensor) -> Tensor:

@@ -134,7 +134,9 @@ class Linearisation(Relaxation):
         for tangent, ranges in zip(tangents, inputs, strict=True):
             intercept = intercept - tangent.apply(ranges.centre[None])[0]
             sizes = sizes + tangent.absolute(ranges.magnitude[None])[0]
-        steps = 2 * max(centre.numel(), *(ranges.centre.shape[-1] for ranges in inputs))
+        steps = 2 * max(
+            centre.numel(), *(n for ranges in inputs for n in (1, *ranges.centre.shape))
+        )
         steps += sum(ranges.centre.numel() for ranges in inputs)
         return cls(centre, tangents, intercept, error + gamma(steps) * sizes + TINY, spreads)
 

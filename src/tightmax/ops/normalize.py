@@ -11,24 +11,93 @@ from tightmax.core.interval import Interval
 from tightmax.core.options import Options
 from tightmax.core.rounding import gamma, inflate, round_down, round_up
 from tightmax.ops.nonlinear import Flat, Linearisation, NonlinearOp, Ranges, Relaxed, Spread, reach
-from tightmax.ops.tangents import Contraction, has_room_for_matrices, identity_for
+from tightmax.ops.tangents import Contraction, Stretch, has_room_for_matrices, identity_for
+
+# The ellipsoid is cut into this many slices across the centre's direction.
+SLICES = 48
+# A vector shorter than this has no direction that can be computed.
+_SHORT = 2.0**-300
+# Larger entries count as this in a lower bound on their squares, which must not overflow.
+_LONG = 2.0**400
 
 
-def _mean(values: Tensor) -> Tensor:
-    return values.mean(-1, keepdim=True)
+def _length(rows: Tensor) -> Tensor:
+    return torch.linalg.vector_norm(rows, dim=-1, keepdim=True)
+
+
+def _largest(rows: Tensor) -> Tensor:
+    """Over a leading axis of corners and the last axis of slices."""
+    return rows.amax(0).amax(-1, keepdim=True)
+
+
+def _hull(rows: Tensor) -> Interval:
+    return Interval(-_largest(-rows), _largest(rows))
+
+
+def _direction(rows: Tensor) -> tuple[Tensor, Tensor]:
+    """Unit vectors and lengths. Both are 0 for a row that is too short."""
+    length = _length(rows)
+    return rows / length.clamp_min(_SHORT) * (length > _SHORT), length * (length > _SHORT)
+
+
+@dataclass(frozen=True)
+class _Slices:
+    """`x = z·ĉ + V·u` with `‖u‖ ≤ 1` and `V·u ⊥ ĉ`, in slices of `t = axis·u`, which sets `z`.
+
+    Tensors over the slices have them on the last axis, and the two ends of each on the first.
+    """
+
+    unit: Tensor  # ĉ
+    length: Tensor  # of the centre
+    across: Tensor  # V
+    axis: Tensor
+    lean: Tensor  # V·axis
+    span: Tensor  # at least ‖V·u‖
+    size: Tensor  # scale of the rounding errors
+    t: Tensor
+    z: Tensor
+    girth: Tensor  # at least ‖u − t·axis‖
+    aside: Tensor  # at least ‖V·u‖
+
+    @property
+    def nearest(self) -> Tensor:
+        """At most `|z|`."""
+        return torch.maximum(self.z[0], -self.z[1]).clamp(0, _LONG)
+
+    @classmethod
+    def of(cls, x: Ranges) -> "_Slices":
+        factor, noise = x.ellipsoid(), gamma(4 * x.centre.shape[-1] + 16)
+        unit, length = _direction(x.centre)
+        along = (unit[..., None, :] @ factor)[..., 0, :]
+        axis, depth = _direction(along)
+        across = torch.addcmul(factor, unit[..., None], along[..., None, :], value=-1)
+        lean = (across @ axis[..., None])[..., 0]
+        size = _length(factor.flatten(-2)) + _length(x.magnitude)
+        doubt = noise * size + 4 * _SHORT
+        span = ellipsoids.largest_singular_value(across)[..., None] + doubt
+        known = x.radius_of(Contraction.of_rows(unit[..., None, :])) + doubt
+        steps = torch.linspace(-1, 1, SLICES + 1, dtype=unit.dtype, device=unit.device)
+        knots = steps * (known / depth.clamp_min(_SHORT)).clamp_max(1) * (depth > 0)
+        t = torch.stack([knots[..., :-1], knots[..., 1:]])
+        z = length + depth * t + torch.stack([-doubt, doubt])
+        girth = (1 + noise - t.square().amin(0)).sqrt()
+        aside = t.abs().amax(0) * _length(lean) + girth * span + doubt
+        aside = torch.minimum(aside, torch.fmin(span, _length(reach(x)) + doubt))
+        return cls(unit, length, across, axis, lean, span, size, t, z, girth, aside)
 
 
 @dataclass(frozen=True, eq=False)
 class Normalize(NonlinearOp):
     """`x·s` with `s = (mean(x²) + eps)^(−1/2)`, over the last axis of length `d`.
 
-    With `x = c + δ`, `mean(x²) = mean(c²) + 2c·δ/d + ‖δ‖²/d`, and the ellipsoid `LLᵀ` of `δ` bounds
-    the last term. `s` is convex in that mean, so `s = s₀ + α·δ + ξ` with α along `c`, ξ small, and
+    Split `x` into `z·ĉ` along the centre and `v` across it. For constants `s₀` and `κ`,
 
-        x·s = c·s₀ + (s₀δ + c·(α·δ)) + c·ξ + δ·ξ + δ·(α·δ).
+        x·s = (κ·z·ĉ + s₀·v) + (z·s − κ·z)·ĉ + (s − s₀)·v.
 
-    The last term lies in the ellipsoid scaled by `‖Lᵀα‖/2` and moved by `LLᵀα/2`. A row for which
-    all that is wider than the ball `‖x·s‖ ≤ √d` takes the ball.
+    The first part is the tangent. `s` is monotone in `|z|` and `‖v‖`, so each slice of the input's
+    ellipsoid bounds the rest at its corners. Where `s` strays most, the slices are thin, so the
+    last term fits in a small copy of the ellipsoid. A row for which all that is wider than the
+    ball `‖x·s‖ ≤ √d` takes the ball.
     """
 
     mixes = True
@@ -36,7 +105,7 @@ class Normalize(NonlinearOp):
     eps: float
 
     def evaluate(self, *inputs: Tensor) -> Tensor:
-        return inputs[0] * (_mean(inputs[0].square()) + self.eps).rsqrt()
+        return inputs[0] * (inputs[0].square().mean(-1, keepdim=True) + self.eps).rsqrt()
 
     def influence(self, position: int, marks: Tensor) -> Tensor:
         return marks.sum(-1, keepdim=True)
@@ -47,78 +116,90 @@ class Normalize(NonlinearOp):
     def _energy(self, box: Interval) -> Interval:
         """Range of `mean(x²) + eps`."""
         steps = box.lower.shape[-1] + 4
-        nearest = torch.maximum(box.lower, -box.upper).relu()
+        nearest = torch.maximum(box.lower, -box.upper).clamp(0, _LONG)
         return Interval(
-            round_down(_mean(nearest.square()) + self.eps, steps),
-            round_up(_mean(box.magnitude.square()) + self.eps, steps),
+            round_down(nearest.square().mean(-1, keepdim=True) + self.eps, steps),
+            round_up(box.magnitude.square().mean(-1, keepdim=True) + self.eps, steps),
         )
 
     def interval(self, *inputs: Interval) -> Interval:
-        return self._range(inputs[0], self._energy(inputs[0]))
+        return self._range(inputs[0], _inverse_root(self._energy(inputs[0])))
 
-    def _range(self, box: Interval, energy: Interval) -> Interval:
-        small, large = energy.upper.rsqrt(), energy.lower.rsqrt()
+    def _range(self, box: Interval, s: Interval) -> Interval:
         found = Interval(
-            round_down(torch.minimum(box.lower * small, box.lower * large), 4),
-            round_up(torch.maximum(box.upper * small, box.upper * large), 4),
+            round_down(torch.minimum(box.lower * s.lower, box.lower * s.upper)),
+            round_up(torch.maximum(box.upper * s.lower, box.upper * s.upper)),
         )
         limit = torch.full_like(box.lower, math.sqrt(box.lower.shape[-1]) * (1 + gamma(1)))
         return found.meet(Interval(-limit, limit))
 
     def relax(self, *inputs: Ranges, options: Options) -> Relaxed:
         (x,) = inputs
-        c, size = x.centre, x.centre.shape[-1]
-        if not has_room_for_matrices(c):
+        if not has_room_for_matrices(x.centre):
             box = self.interval(x.box)
             return Relaxed(box, None, Flat.of(inputs, box))
-        factor, noise = x.ellipsoid(), gamma(2 * size + 16)
-        span = ellipsoids.largest_singular_value(factor)[..., None]
-        second = torch.fmin(span.square() / size, _mean(reach(x).square())) * (1 + noise)
-        first = x.radius_of(Contraction.of_rows(c[..., None, :])) / size * (1 + noise)
-        energy = self._energy(x.box).meet(self._energy_about(c, first, second))
-
-        # s lies between the chord and the parallel tangent of q^(−1/2), on q's range.
-        low, high = energy.lower.sqrt(), energy.upper.sqrt()
-        slope = -1 / (low * high * (low + high))
-        top = torch.maximum(1 / low - slope * energy.lower, 1 / high - slope * energy.upper)
-        bottom = 1.5 * (-2 * slope) ** (1 / 3)
-        base = _mean(c.square()) + self.eps + second / 2
-        scale = slope * base + (top + bottom) / 2
-        wobble = (top - bottom).abs() / 2 - slope * second / 2
-        wobble = wobble + gamma(2 * size + 1024) * (
-            top - slope * (base + _mean(x.magnitude.square()))
+        cut, size = _Slices.of(x), x.centre.shape[-1]
+        energy = Interval(
+            round_down(cut.nearest.square() / size + self.eps, 4),
+            round_up((cut.z.square().amax(0) + cut.aside.square()) / size + self.eps, 4),
         )
+        s = _inverse_root(energy.meet(self._energy(x.box)))
+        scales = torch.stack([s.lower, s.upper])
+        linearisation = self._linearised(x, cut, scales)
+        return Relaxed(self._range(x.box, _hull(scales)), linearisation, linearisation)
 
-        gradient = 2 * slope / size * c
-        along = (gradient[..., None, :] @ factor)[..., 0, :]
-        stretch = inflate(torch.linalg.vector_norm(along, dim=-1, keepdim=True) / 2 + wobble, size)
-        centre = c * scale + (factor @ along[..., None])[..., 0] / 2
-        eye = identity_for(c)
-        matrix = scale[..., None] * eye + c[..., None] * gradient[..., None, :]
-        extent = x.magnitude + torch.linalg.vector_norm(factor, dim=-1)
-        error = noise * extent * (scale.abs() + wobble + size * _mean(gradient.abs() * extent))
+    def _linearised(self, x: Ranges, cut: _Slices, scales: Tensor) -> Linearisation:
+        size = x.centre.shape[-1]
+        root, noise = math.sqrt(size), gamma(8 * size + 64)
+        # Any s₀ and κ are sound. This s₀ balances the slices in which the last term is largest.
+        inset = SLICES // 7
+        scale = (scales[1, ..., inset, None] + scales[0, ..., -1 - inset, None]) / 2
+        slope = self.eps * (cut.length.square() / size + self.eps).pow(-1.5)
 
-        root = math.sqrt(size)
-        length = torch.linalg.vector_norm(c, dim=-1, keepdim=True)
-        near = stretch * span + wobble * length < root
-        ball = torch.where(near[..., None], stretch[..., None] * factor, root * (1 + noise) * eye)
-        linearisation = Linearisation.of(
-            inputs,
-            torch.where(near, centre, 0.0),
-            (Contraction.of_rows(torch.where(near[..., None], matrix, 0.0)),),
-            torch.where(near, error, 0.0),
-            (Spread(torch.where(near, c * wobble, 0.0)[None], 1), Spread(ball.movedim(-1, 0), 2)),
+        radial = self._radial(cut, slope)
+        wobble = radial.reach(radial.midpoint)
+
+        # (s − s₀)·u lies in a spheroid about `axis`.
+        strays = (scales - scale)[:, None]
+        axial, sideways = (
+            (strays * cut.t).flatten(0, 1),
+            (strays * cut.girth).expand(2, *cut.t.shape),
         )
-        return Relaxed(self._range(x.box, energy), linearisation, linearisation)
+        shift, sideways = _hull(axial).midpoint, sideways.flatten(0, 1)
+        least = noise * _largest(scales)
+        polar, equatorial = (_largest(part.abs()) + least for part in (axial - shift, sideways))
+        fit = _largest(((axial - shift) / polar).square() + (sideways / equatorial).square())
+        polar, equatorial = (inflate((fit + noise).sqrt() * part) for part in (polar, equatorial))
+        bulge = ((polar - equatorial) * cut.lean)[..., None]
+        spheroid = torch.addcmul(equatorial[..., None] * cut.across, bulge, cut.axis[..., None, :])
 
-    def _energy_about(self, c: Tensor, first: Tensor, second: Tensor) -> Interval:
-        """Range of `mean(x²) + eps`, given `|mean(c·δ)| ≤ first` and `mean(δ²) ≤ second`.
+        error = (noise * cut.size + 4 * _SHORT) * (_largest(scales) + slope + polar + equatorial)
+        near = torch.maximum(polar, equatorial) * cut.span + wobble + error < root
+        near = near & (cut.size < _LONG)
+        ball = torch.where(near[..., None], spheroid, root * (1 + noise) * identity_for(x.centre))
+        centre, scale, slope, unit, error, wobble = (
+            torch.where(near, part, 0.0)
+            for part in (
+                radial.midpoint * cut.unit + shift * cut.lean,
+                *(scale, slope, cut.unit, error.expand_as(x.centre), wobble),
+            )
+        )
+        spreads = Spread((wobble * unit)[None], 1), Spread(ball.movedim(-1, 0), 2)
+        return Linearisation.of((x,), centre, (Stretch(unit, slope, scale),), error, spreads)
 
-        By Cauchy-Schwarz, `mean(x²) ≥ mean(c·x)² / mean(c²)`.
+    def _radial(self, cut: _Slices, slope: Tensor) -> Interval:
+        """Range of `z·s − slope·(z − ‖c‖)`, from the corners of each slice.
+
+        `z·s` is monotone in `‖v‖`. It rises with `z`, with a second derivative within `3s²/√d`.
         """
-        steps = c.shape[-1] + 8
-        least, most = round_down(_mean(c.square()), steps), round_up(_mean(c.square()), steps)
-        return Interval(
-            round_down((least - first).relu().square() / most + self.eps, 8),
-            round_up(most + 2 * first + second + self.eps, 8),
-        )
+        size, step = cut.unit.shape[-1], cut.z[1] - cut.z[0]
+        energies = cut.z.square() / size + self.eps
+        heights = cut.z * torch.stack([energies, energies + cut.aside.square() / size]).rsqrt()
+        heights = (heights - slope * (cut.z - cut.length)).flatten(0, 1)
+        curvature = 3 / math.sqrt(size) / (cut.nearest.square() / size + self.eps)
+        between = torch.fmin(slope * step, curvature * step.square() / 8)
+        return Interval(_hull(heights - between).lower, _hull(heights + between).upper)
+
+
+def _inverse_root(energy: Interval) -> Interval:
+    return Interval(round_down(energy.upper.rsqrt(), 4), round_up(energy.lower.rsqrt(), 4))

@@ -25,7 +25,7 @@ from tightmax.ops.nonlinear import (
     reach,
     unit_rows,
 )
-from tightmax.ops.tangents import Contraction, has_room_for_matrices
+from tightmax.ops.tangents import LEFT_PRODUCT, Contraction, has_room_for_matrices
 
 
 def _place(ranges: Ranges, middle: Tensor, radius: Tensor) -> Tensor:
@@ -162,7 +162,8 @@ class Multiply(NonlinearOp):
     def interval(self, *inputs: Interval) -> Interval:
         x, y = inputs
         corners = torch.stack([a * b for a in (x.lower, x.upper) for b in (y.lower, y.upper)])
-        return Interval(round_down(corners.amin(0)), round_up(corners.amax(0)))
+        lower, upper = round_down(corners.amin(0)), round_up(corners.amax(0))
+        return Interval(lower.clamp_max(1e308), upper.clamp_min(-1e308))  # in case of overflow
 
     def relax(self, *inputs: Ranges, options: Options) -> Relaxed:
         x, y = inputs
@@ -258,7 +259,7 @@ class MatMul(NonlinearOp):
         box, inner = self.interval(x.box, y.box), x.centre.shape[-1]
         tangents = (
             Contraction(y.centre, ("ik", "kj", "ij")),
-            Contraction(x.centre, ("kj", "ik", "ij")),
+            Contraction(x.centre, LEFT_PRODUCT),
         )
         centre, error = x.centre @ y.centre, inflate(reach(x) @ reach(y), inner)
         if (x.box.lower >= 0).all() and has_room_for_matrices(y.centre):

@@ -141,7 +141,7 @@ class CentredPlanes(Relaxation):
 
 @dataclass(frozen=True, eq=False)
 class Softmax(NonlinearOp):
-    """`eˣ/Σeˣ` over the last axis. Keys where `keep` is false get 0, even in a wholly masked row."""
+    """`eˣ/Σeˣ` over the last axis. Keys that `keep` leaves out get 0, even if that is all."""
 
     mixes = True
 

@@ -10,6 +10,8 @@ from tightmax.ops.base import LinearOp
 
 # A relaxation with a matrix for each row gives way to the output's range past this many entries.
 MAX_ROW_MATRIX_ENTRIES = 2**25
+# The letters of `matrix @ input`.
+LEFT_PRODUCT = ("kj", "ik", "ij")
 
 
 def has_room_for_matrices(rows: Tensor) -> bool:
@@ -48,3 +50,29 @@ class Contraction(LinearOp):
 
     def rounding(self, *magnitudes: Tensor) -> Tensor:
         return gamma(max(self.matrix.shape[-2:])) * self.absolute(magnitudes[0][None])[0]
+
+
+@dataclass(frozen=True, eq=False)
+class Stretch(LinearOp):
+    """Each row scaled by `along` in the direction of its `unit`, and by `across` in the others."""
+
+    mixes = True
+
+    unit: Tensor
+    along: Tensor
+    across: Tensor
+
+    def apply(self, *inputs: Tensor) -> Tensor:
+        return _scaled_plus_outer(inputs[0], self.across, self.unit, self.along - self.across)
+
+    def transpose(self, weights: Tensor) -> tuple[Tensor, ...]:
+        return (self.apply(weights),)
+
+    def absolute(self, *inputs: Tensor) -> Tensor:
+        gap = (self.along - self.across).abs()
+        return _scaled_plus_outer(inputs[0], self.across.abs(), self.unit.abs(), gap)
+
+
+def _scaled_plus_outer(batch: Tensor, scale: Tensor, vector: Tensor, gain: Tensor) -> Tensor:
+    shares = torch.einsum("b...n,...n->b...", batch, gain * vector)
+    return (batch * scale).addcmul_(shares[..., None], vector)
