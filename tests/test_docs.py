@@ -32,3 +32,10 @@ def test_relative_links_lead_somewhere(page):
     prose = re.sub(r"```.*?```|`[^`\n]*`", "", page.read_text("utf-8"), flags=re.DOTALL)
     targets = re.findall(r"\]\((?!\w+:|#)([^)#\s]+)", prose)
     assert [target for target in targets if not (page.parent / target).exists()] == []
+
+
+def test_the_architecture_page_lists_every_operator():
+    from tightmax.ops import REGISTRY
+
+    page = (ROOT / "docs" / "architecture.md").read_text("utf-8")
+    assert [op.__name__ for op in REGISTRY if f"`{op.__name__}`" not in page] == []
