@@ -48,7 +48,10 @@ def radius(
     softmax: flags.Softmax = Options.softmax,
     attack: flags.Attack = Options.attack,
     device: flags.Device = Options.device,
-    memory: flags.Memory = Options.memory,
+    memory: Annotated[
+        float | None,
+        typer.Option(metavar="GB", help="Memory budget. Default: 1.5 to 8, by the model's size."),
+    ] = None,
 ) -> None:
     """Bracket how far each token's embedding, or one input, can move before the class changes."""
     if (sentence is None) == (data is None):

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from tightmax.core.casting import cast
-from tightmax.core.graph import Graph
+from tightmax.core.graph import Graph, Network
 from tightmax.core.input_set import InputSet
 from tightmax.core.interval import Interval
 from tightmax.core.options import Deadline, Options, OutOfTime
@@ -20,6 +20,7 @@ from tightmax.engines.intervals import Undefined, interval_bounds
 from tightmax.engines.lanes import Lanes
 from tightmax.engines.tuning import narrowed, tuned_positions
 from tightmax.errors import InputError
+from tightmax.ops import Dense
 from tightmax.ops.nonlinear import unit_rows
 from tightmax.tasks import questions
 
@@ -49,8 +50,9 @@ def bounds(
     arrays otherwise. `effort` runs from 0 (interval arithmetic) to 3. After `timeout` seconds the
     best bounds so far come back. An output that cannot be bounded gets infinite ends.
     """
-    deadline, chosen = Deadline.after(timeout), questions.checked_options(**options)
+    deadline = Deadline.after(timeout)
     effort, net = checked_effort(effort), questions.as_network(net)
+    chosen = options_for(net, options)
     graph, inputs = cast((net.graph, questions.as_input_set(region, net)), None, chosen.device)
     found = output_range(graph, inputs, effort, chosen, deadline)
     ends = found.lower.cpu(), found.upper.cpu()
@@ -59,6 +61,15 @@ def bounds(
     if tensors or any(end.requires_grad for end in ends):
         return Bounds(*(end.to(tensors[0].device) if tensors else end for end in ends))
     return Bounds(*(end.numpy() for end in ends))
+
+
+def options_for(net: Network, options: dict[str, Any]) -> Options:
+    """Unless `memory` is given, a large model gets 24 times its dense weights, up to 8 GB."""
+    if options.get("memory") is None:
+        weights = [node.op.weight.value for node in net.graph.nodes if isinstance(node.op, Dense)]
+        wanted = 24e-9 * sum(weight.nbytes for weight in weights)
+        options = options | {"memory": min(max(wanted, Options.memory), 8.0)}
+    return questions.checked_options(**options)
 
 
 def checked_effort(effort: int) -> int:

@@ -19,10 +19,12 @@ from tightmax.core.rounding import inflate
 from tightmax.engines.intervals import Undefined
 from tightmax.engines.lanes import Lanes
 from tightmax.errors import InputError
+from tightmax.ops import Softmax
 from tightmax.search.attack import attack
 from tightmax.search.problem import Progress, Witness
 from tightmax.tasks import questions
-from tightmax.tasks.bounds import checked_effort, least_outputs
+from tightmax.tasks.bounds import checked_effort, least_outputs, options_for
+from tightmax.tasks.bracket import Bracket
 from tightmax.tasks.verify import as_problem
 
 MAX_PASSES = 40
@@ -78,20 +80,20 @@ def certified_radius(
         options: `softmax`, `attack`, `device` and `memory`.
     """
     started, deadline = time.monotonic(), Deadline.after(timeout)
-    chosen, net = questions.checked_options(**options), questions.as_network(net)
+    net, effort = questions.as_network(net), checked_effort(effort)
+    chosen = options_for(net, options)
     if not 0 < tolerance < 1:
         raise InputError(f"tolerance must lie between 0 and 1, not {tolerance}")
-    effort = checked_effort(effort)
-    with torch.no_grad():
-        search = _Search(net, Ball(x, 1.0, norm, where, axis, clip), label, chosen)
-        if chosen.attack:
-            with contextlib.suppress(OutOfTime):
-                search.attack(deadline.share(0.25))
-        start = min(search.linear_radius, search.attacked) / 4
-        bracket = Bracket(search.margin, tolerance, start, search.attacked)
+    search = RadiusSearch(net, Ball(x, 1.0, norm, where, axis, clip), label, chosen)
+    if chosen.attack:
         with contextlib.suppress(OutOfTime):
-            while bracket.is_open:
-                bracket.record(search.bound(bracket.radius, effort, deadline))
+            search.attack(deadline.share(0.25))
+    bracket, last = search.bracket(tolerance), 0.0
+    with contextlib.suppress(OutOfTime):
+        while bracket.is_open and deadline.remaining > 0.8 * last:
+            begun = time.monotonic()
+            bracket.record(search.bound(bracket.radius, effort, deadline))
+            last = time.monotonic() - begun
     witness = search.witness
     return Radius(
         bracket.safe,
@@ -99,71 +101,16 @@ def certified_radius(
         search.label,
         None if witness is None else witness.input,
         None if witness is None else witness.output,
-        len(bracket.tried),
+        len(bracket.outcomes),
         time.monotonic() - started,
         bracket.is_open,
     )
 
 
-@dataclass
-class Bracket:
-    """Closes in on the radius at which a margin, `margin` at radius 0, falls to zero.
-
-    The share of the margin that is lost is nearly a power of the radius, so secant steps on their
-    logarithms need few tries. Bisection takes over where that fails.
-    """
-
-    margin: float
-    tolerance: float
-    radius: float  # the next to try
-    unsafe: float = math.inf
-    tries: int = MAX_PASSES
-    safe: float = 0.0
-    tried: list[tuple[float, float]] = field(default_factory=list)  # log radius, log share lost
-
-    @property
-    def is_open(self) -> bool:
-        wide = self.safe * (1 + self.tolerance) < self.unsafe
-        return wide and self.margin > 0 and len(self.tried) < self.tries
-
-    def record(self, found: float) -> None:
-        """Take in the margin at `radius`."""
-        if 0 < found < math.inf:
-            self.safe = self.radius
-        else:
-            self.unsafe = self.radius
-        lost = 1 - found / self.margin if math.isfinite(found) else math.inf
-        self.tried.append((math.log(self.radius), math.log(max(lost, 1e-9))))
-        self.radius = math.exp(self._next())
-
-    def _next(self) -> float:
-        low = math.log(self.safe) if self.safe else -math.inf
-        high, step = math.log(self.unsafe), math.log1p(self.tolerance)
-        guess, reach = self._secant(), 0.7 * len(self.tried)
-        if not self.safe:
-            return min(max(guess, high - 2 * reach), high - reach / 4)
-        if math.isinf(high):
-            return max(min(guess, low + reach), low + reach / 4)
-        if not low - step < guess < high + step or self._is_stuck():
-            return (low + high) / 2
-        # Landing just across the root from the nearer end closes the bracket.
-        gap = min(0.95 * step, (high - low) / 2)
-        return min(max(guess, low + gap), high - gap)
-
-    def _secant(self) -> float:
-        """Through the two tries nearest to the root, or with a square law through one."""
-        (x, y), *others = sorted(self.tried, key=lambda point: abs(point[1]))
-        slope = (others[0][1] - y) / (others[0][0] - x) if others else 2.0
-        return x - y / (slope if 0.1 < slope < math.inf else 2.0)
-
-    def _is_stuck(self) -> bool:
-        """Whether the last three tries fell on one side."""
-        return len(self.tried) > 2 and len({lost < 0 for _, lost in self.tried[-3:]}) == 1
-
-
-class _Search:
+class RadiusSearch:
     """Bounds and attacks on the balls that differ from one ball in their radius."""
 
+    @torch.no_grad()
     def __init__(self, net: Network, ball: Ball, label: Any, options: Options) -> None:
         self.ball, self.options = ball, options
         unit = ball.input_set(net.input_shape)
@@ -177,8 +124,13 @@ class _Search:
         problem = as_problem(self.question, options)[0]
         self.problem = replace(problem, enough=lambda attacked: math.inf)
         self.lanes = Lanes.of(problem.graph, problem.region.centre.device)
-        self.attacked, self.witness = math.inf, None
+        self.attacked = math.inf
+        self.witness: Witness | None = None
         self.margin, self.linear_radius = self._first_order()
+        # The radius of a ball about as large as the entries that it moves.
+        sizes = self.centre.abs() * (unit.inner.upper > unit.inner.lower)
+        size = sizes[sizes > 0].mean() if unit.balls is None else unit.balls.lengths(sizes, 2).max()
+        self.scale = float(size) if size > 0 else 1.0
         if not self.margin > 0:
             self._replay(self.centre, 0.0)
 
@@ -198,6 +150,13 @@ class _Search:
         radius = margin.item() / fall if fall > 0 else 1.0
         return margin.item(), radius if 1e-100 < radius < 1e100 else 1.0
 
+    def bracket(self, tolerance: float) -> Bracket:
+        """For the bounds. They lose about half of their radius to each layer of attention."""
+        depth = sum(isinstance(node.op, Softmax) for node in self.problem.graph.nodes)
+        start = min(self.linear_radius, self.attacked, self.scale) / 2 / 1.9**depth
+        return Bracket(self.margin, self.linear_radius, start, tolerance, MAX_PASSES, self.attacked)
+
+    @torch.no_grad()
     def bound(self, radius: float, effort: int, deadline: Deadline) -> float:
         graph, region = self.problem.graph, self._on_device(radius)
         with contextlib.suppress(Undefined):
@@ -205,18 +164,20 @@ class _Search:
             return float(least.min())
         return -math.inf
 
+    @torch.no_grad()
     def attack(self, deadline: Deadline) -> None:
         """Each round starts from the worst inputs of the one before, scaled to its own radius."""
-        centre = self.centre.to(self.options.device)
+        centre, rough = self.centre.to(self.options.device), cast(self.problem.graph, torch.float32)
         steps = centre.new_zeros(len(self.problem.clauses), *centre.shape)
-        start = min(self.linear_radius, 1 + float(centre.abs().max()))
-        bracket = Bracket(self.margin, 0.02, start, tries=ATTACK_ROUNDS)
+        start = min(self.linear_radius, self.scale)
+        bracket = Bracket(self.margin, self.linear_radius, start, 0.02, ATTACK_ROUNDS)
         while bracket.is_open:
             deadline.check()
             radius = bracket.radius
-            progress = Progress(replace(self.problem, region=self._on_device(radius)))
+            problem = replace(self.problem, graph=rough, region=self._on_device(radius))
+            progress = Progress(problem)
             progress.worst = progress.problem.region.project(centre + radius * steps)
-            attack(progress, ATTACK_STARTS, ATTACK_STEPS, deadline, len(bracket.tried))
+            attack(progress, ATTACK_STARTS, ATTACK_STEPS, deadline, len(bracket.outcomes))
             steps = (progress.worst - centre) / radius
             least, clause = progress.attacked.min(0)
             if least <= 0:
@@ -234,7 +195,7 @@ class _Search:
 
     def _replay(self, point: Tensor, radius: float) -> bool:
         region = self.region(radius)
-        witness: Witness | None = replace(self.question, region=region).replay(point)
+        witness = replace(self.question, region=region).replay(point)
         if witness is None:
             return False
         moves = region.inner.upper > region.inner.lower
