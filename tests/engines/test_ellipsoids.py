@@ -31,6 +31,15 @@ def test_the_largest_singular_value(size):
         assert true <= found <= 1.07 * true + 1e-150
 
 
+def test_the_largest_singular_value_of_a_large_matrix():
+    """The last hides its top direction from a power iteration that starts at the diagonal."""
+    hidden = np.eye(200)
+    hidden[:2, :2] += [[1, -1], [-1, 1]]
+    for matrix in (np.random.default_rng(0).normal(size=(200, 200)), np.zeros((200, 200)), hidden):
+        true, found = np.linalg.norm(matrix, 2), ellipsoids.largest_singular_value(tensor(matrix))
+        assert true <= found <= 1.2 * true + 1e-150
+
+
 def test_a_weighted_sum_covers_the_worst_mixture():
     rng = np.random.default_rng(1)
     weights, factors = tensor(rng.random((2, 5))), tensor(rng.normal(size=(5, 3, 3)))

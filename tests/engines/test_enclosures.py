@@ -18,7 +18,7 @@ from tightmax.relaxations.methods import SoftmaxMethod
 NETWORKS = {
     "perceptron": ("rectifier", "perceptron", "residual"),
     "convolutional": ("convolution", "rectifier", "movement", "convolution", "perceptron"),
-    "transformer": ("norm", "attention", "norm", "residual", "attention"),
+    "transformer": ("norm", "attention", "norm", "feed_forward", "attention"),
     "gated": ("gate", "gram", "log_softmax", "quotient"),
 }
 SIDES = torch.cat([torch.eye(3), -torch.eye(3)]).double()

@@ -14,6 +14,7 @@ from tightmax import ops
 from tightmax.core.interval import Interval
 from tightmax.core.rounding import LIBRARY_ULPS, UNIT
 from tightmax.ops.curves import Curve
+from tightmax.ops.parabolas import Parabola
 
 CURVES = [kind for kind in ACTIVATIONS if issubclass(kind, Curve)]
 
@@ -70,6 +71,28 @@ class TestConstants:
         far = [1e-9, 1e3] if kind in NEED_POSITIVE else [-1e3, 1e3]
         for x in [*grid(kind), *kind.turns, *far]:
             assert kind.limits[0] <= exact.CURVES[kind](MP.mpf(x)) <= kind.limits[1]
+
+
+@pytest.mark.parametrize("kind", [kind for kind in CURVES if kind.jerk], ids=named)
+class TestParabolas:
+    def test_the_stated_limits_hold(self, kind):
+        x = torch.linspace(-20, 20, 40001, dtype=torch.float64)
+        value, slope = kind().evaluate(x), kind().derivative(x)
+        assert 0.9 * kind.jerk < slope.diff(n=2).abs().max() / 1e-6 < kind.jerk
+        assert (slope.abs() <= 2).all() and (value.abs() <= 1 + x.abs()).all()
+
+    def test_they_follow_the_curve(self, kind):
+        box, op = ranges(kind), kind()
+        centre = box.lower.lerp(box.upper, tensor(np.resize([0.5, 0, 0.8, 1.5], len(box.lower))))
+        fit, x = Parabola.of(op, centre, box), across(box, 1001)
+        missed = op.evaluate(x) - fit.height - (x - centre) * (fit.slope + (x - centre) * fit.bend)
+        worst = exact.exact(x.gather(0, missed.abs().argmax(0, keepdim=True))[0])
+        height, slope, bend, error = map(exact.exact, vars(fit).values())
+        moves = worst - exact.exact(centre)
+        assert (
+            abs(exact.evaluate(op, worst) - height - moves * (slope + moves * bend)) <= error
+        ).all()
+        assert (fit.error <= kind.jerk * (box.upper - box.lower) ** 3 / 100 + 1e-6).all()
 
 
 @pytest.mark.parametrize("name", ["exp", "expm1", "log", "log1p", "tanh", "erf", "sigmoid"])

@@ -97,7 +97,7 @@ class TestLinearOperators:
     def test_absolute_is_that_of_the_matrix(self, case):
         size = math.prod(case.shapes[0])
         units = torch.eye(size, dtype=torch.float64).reshape(size, *case.shapes[0])
-        torch.testing.assert_close(case.op.absolute(units), case.op.apply(units).abs())
+        np.testing.assert_allclose(case.op.absolute(units), case.op.apply(units).abs(), atol=1e-15)
 
     @pytest.mark.parametrize("size", [1, 1e-9, 1e12])
     def test_rounding_covers_both_directions(self, case, size):

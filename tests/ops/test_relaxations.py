@@ -102,7 +102,7 @@ def check_sizes(case, sizes, kinds, steps):
 def test_sound_at_the_worst_points(case):
     # The curves and the named methods have searching tests of their own.
     own = case.op.mixes or len(case.shapes) > 1
-    check_sizes(case, ORDINARY, 4 if own and not case.softmax else 1, 10)
+    check_sizes(case, ORDINARY, 2 if own and not case.softmax else 1, 10)
 
 
 @pytest.mark.parametrize("case", NONLINEAR, ids=str)

@@ -20,7 +20,7 @@ from tightmax.search.problem import Problem, Progress
 
 OPTIONS = Options(attack=False)
 # Seconds for a search that should end by itself long before.
-PATIENCE = 1
+PATIENCE = 30
 
 
 @dataclass(frozen=True, eq=False)

@@ -86,7 +86,7 @@ def test_with_every_unit_open_it_is_the_network(layers):
     problem = condensed(by_descent(rng, found, (0, 1, 2)), rng=rng)
     points = samples(rng, found.region, 64)
     rows = stated_rows(problem, points, 0)
-    torch.testing.assert_close(rows, found.graph.evaluate(points), atol=1e-6, rtol=0)
+    np.testing.assert_allclose(rows, found.graph.evaluate(points), atol=1e-6)
 
 
 def with_true_arguments(small, units, rng):

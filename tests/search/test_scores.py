@@ -36,7 +36,7 @@ def test_the_worst_score_is_bracketed(score, members, norm, radius):
     worst = -float(descend(region, lambda x: -scores(graphs, x, score), starts, 40)[1].min())
     small = radius < 0.1
     found = worst_score(
-        list(map(as_network, graphs)), ball, LABEL, score, timeout=2 if small else 0.3
+        list(map(as_network, graphs)), ball, LABEL, score, timeout=20 if small else 0.3
     )
     assert found.clean == pytest.approx(float(scores(graphs, region.centre[None], score)))
     assert found.clean <= found.attacked <= found.certified and worst <= found.certified

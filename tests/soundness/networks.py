@@ -175,6 +175,9 @@ class Layers(Builder):
     def residual(self, x):
         return self.add(ops.Add(), x, self.dense(self.perceptron(x), self.shape(x)[1]))
 
+    def feed_forward(self, x):
+        return self.dense(self.activation(self.dense(x, 8)), 2)
+
     def gate(self, x):
         other = x if self.chance(0.3) else self.activation(self.dense(x, self.shape(x)[1]))
         return self.add(pick(self.rng, (ops.Multiply, ops.Multiply, ops.Add))(), x, other)
@@ -253,7 +256,7 @@ class Layers(Builder):
 EVERY_LAYER = (
     *("perceptron", "perceptron", "perceptron", "rectifier", "residual", "gate", "gram"),
     *("quotient", "norm", "norm", "softmax", "log_softmax", "attention", "attention"),
-    *("convolution", "movement", "movement", "scalar"),
+    *("convolution", "movement", "movement", "scalar", "feed_forward", "feed_forward"),
 )
 
 

@@ -23,7 +23,6 @@ def test_the_networks_use_every_operator():
     assert {type(node.op) for graph in graphs for node in graph.nodes} == set(ops.REGISTRY)
 
 
-@pytest.mark.parametrize("name", list(MUTANTS)[:1])
-def test_a_broken_relaxation_is_caught(name):
-    with MUTANTS[name].applied():
+def test_a_broken_relaxation_is_caught():
+    with MUTANTS["ReLU's chord 0.1% low"].applied():
         assert any(run_trial(seed).faults for seed in range(200))

@@ -17,7 +17,9 @@ from soundness.networks import as_network, descend, pick, random_specimen, sampl
 
 import tightmax as tm
 from tightmax.core.properties import Case, Inequality, Property, Variable
+from tightmax.engines import folding
 from tightmax.engines.backward import lower_plane
+from tightmax.engines.crossing import Crossing
 from tightmax.engines.forward import Effort
 from tightmax.engines.tuning import starting_positions
 from tightmax.ops.nonlinear import NonlinearOp, unit_rows
@@ -26,11 +28,16 @@ from tightmax.search import input_splitting, strategy, unit_splitting
 from tightmax.tasks import verify
 
 STAGES = {
+    "folding by bands": (folding, "by_band"),
+    "folding by parabolas": (folding, "by_parabolas"),
+    "lanes crossing": (Crossing, "factors"),
+    "lanes crossing without room": (Crossing, "without_symbols"),
     "tuning": (strategy, "tuned_positions"),
     "condensing": (strategy, "condense"),
     "monotone fixing": (strategy, "fix_monotone_inputs"),
     "semidefinite bound": (strategy, "certified_bound"),
     "unit splitting": (unit_splitting.UnitSplitting, "run"),
+    "a spelt-out graph": (strategy, "spelt_out"),
     "input splitting": (input_splitting.InputSplitting, "run"),
 }
 WEIGHTS = (Fraction(1), Fraction(-1), Fraction(2), Fraction(-1, 3), Fraction(1, 10))
@@ -78,8 +85,10 @@ def _noting(stages):
     def noted(name, function):
         @functools.wraps(function)
         def call(*arguments, **options):
-            stages.add(name)
-            return function(*arguments, **options)
+            found = function(*arguments, **options)
+            if found is not None or name.endswith("splitting"):
+                stages.add(name)
+            return found
 
         return call
 
@@ -215,7 +224,8 @@ def run_trial(seed):
     }
     effort = Effort(pick(rng, (1e6, 1e6, 100)), pick(rng, (0, 0, 0, 1e6)), int(deep))
     plan = short_round(effort=effort, tuning_steps=2 * deep, units=pick(rng, (4, 30, 200)))
-    with _noting(outcome.stages), short_search(plan) as searches:
+    rounds = [plan, replace(plan, spelt=True)][: 1 + (deep and rng.random() < 0.3)]
+    with _noting(outcome.stages), short_search(*rounds) as searches:
         result = tm.verify(as_network(found.graph), **claim, attack=False, branch=deep, **options)
     certified = result.margins[0].certified
     if result.verdict == "proved":

@@ -1,0 +1,33 @@
+"""A spelt-out graph is the same function, and its ranges are true."""
+
+import numpy as np
+import pytest
+from soundness import exact
+from soundness.networks import samples, specimen
+from soundness.trials import misses
+
+from tightmax.core.options import Deadline, Options
+from tightmax.engines.forward import Effort, enclose
+from tightmax.engines.intervals import Undefined
+from tightmax.search.spelling import spelt_out
+
+
+@pytest.mark.parametrize("layer", ["gate", "gram", "norm", "softmax", "log_softmax", "attention"])
+def test_it_is_the_same_function(layer):
+    rng, bounded = np.random.default_rng(0), 0
+    for radius in (0, 0.01, 0.1, 0.1, 1):
+        found = specimen(rng, (layer, "quotient"), (2, 3), radius=radius)
+        graph, known = spelt_out(
+            enclose(found.graph, found.region, Options(), Effort(), Deadline())
+        )
+        points = samples(rng, found.region, 32)
+        try:
+            enclosure = enclose(graph, found.region, Options(), Effort(), Deadline(), known=known)
+        except Undefined:  # a row is wholly masked, or a sum of squares may reach 0
+            continue
+        bounded += 1
+        assert misses(rng, enclosure, points) == []
+        # The oracle reads inexact weights, such as a mean's 1/3, at an end of their error.
+        own, spelt = (exact.trace(each, points[0])[-1] for each in (found.graph, graph))
+        assert abs(own - spelt).max() < 1e-12
+    assert bounded
