@@ -1,7 +1,7 @@
 """The order in which the search tries things: cheap steps first, and each at rising effort."""
 
 import contextlib
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
@@ -38,12 +38,13 @@ class Round:
     units: int
     certificate_steps: int
     branching_seconds: float
+    quick_units: int = 0  # a smaller condensed problem to try first, without splitting
     only_if_monotone: bool = False  # otherwise the next round's ranges are the better buy
     spelt: bool = False  # on the graph of `spelt_out`, and skipped if there is none
 
 
 ROUNDS = (
-    Round(Effort(1e6), 8, 1, 8, 400, 20, 0.2, only_if_monotone=True),
+    Round(Effort(1e6), 4, 1, 6, 500, 12, 0.2, quick_units=120, only_if_monotone=True),
     Round(Effort(1e9, 1e8), 20, 2, 20, 500, 30, 0.3),
     Round(Effort(1e9, 1e8, 5), 20, 1, 8, 1200, 0, 0.5, spelt=True),
     Round(Effort(1e9, 1e9, 5), 40, 8, 40, 1200, 40, 2),
@@ -193,10 +194,9 @@ class _Search:
         self.splitting.run(self.deadline.share(0.9).within(seconds))
 
     def _refine(self, enclosure: Enclosure, clause: int, plan: Round) -> bool:
-        """Work on one clause's condensed problem. Returns whether that settled it."""
-        progress = self.progress
+        """Work on one clause's condensed problems. Returns whether that settled it."""
         self.deadline.check()
-        rows = progress.members[clause].unique()
+        rows = self.progress.members[clause].unique()
         objective = self._objective(rows)
         tuned_rows, positions = self.tuned
         if torch.isin(rows, tuned_rows).all():
@@ -204,22 +204,28 @@ class _Search:
             positions = {value: position[places] for value, position in positions.items()}
         else:
             positions = tuned_positions(enclosure, objective, plan.tuning_steps, self.deadline)
-        units = min(plan.units, int(self.options.memory * 1e9 / 100 / self.region.centre.numel()))
-        problem = condense(enclosure, objective, positions, units, self.deadline)
-        if problem is None:
-            return False
-        fixed = _mostly_fixed(problem)
-        if fixed is None and plan.only_if_monotone:
-            return False
-        problem, expand = (fixed or problem).without_fixed_inputs()
-        if len(rows) == 1 and plan.certificate_steps:
+        room = int(self.options.memory * 1e9 / 100 / self.region.centre.numel())
+        quick = replace(plan, units=plan.quick_units, branching_seconds=0)
+        for step in (quick, plan) if quick.units else (plan,):
+            units = min(step.units, room)
+            problem = condense(enclosure, objective, positions, units, self.deadline)
+            fixed = problem and _mostly_fixed(problem)
+            if problem is None or (fixed is None and plan.only_if_monotone):
+                return False
+            self._bound(fixed or problem, clause, step)
+            if self.progress.is_settled(clause):
+                return True
+        return False
+
+    def _bound(self, whole: Condensed, clause: int, plan: Round) -> None:
+        progress, (problem, expand) = self.progress, whole.without_fixed_inputs()
+        if len(problem.offset) == 1 and plan.certificate_steps:
             lifted = Lifted.of(problem)
             choice = choose_certificate(lifted, plan.certificate_steps, self.deadline)
             progress.certify(clause, certified_bound(lifted, choice, self.deadline))
         if plan.branching_seconds and not progress.is_settled(clause):
             self.deadline.check()
             self._split_units(UnitSplitting(problem, expand, progress, clause, self.options), plan)
-        return progress.is_settled(clause)
 
     def _split_units(self, search: UnitSplitting, plan: Round) -> None:
         progress, clause, seconds = self.progress, search.clause, plan.branching_seconds
