@@ -56,7 +56,7 @@ def try_seeds(seeds):
     }
     for title, number in rows.items():
         print(f"{title:<42}{number:>7}")
-    return not counts["faults"]
+    return not (counts["faults"] or counts["crashes"])
 
 
 def catch_mutants(seeds):

@@ -1,7 +1,6 @@
 """A slice of `benchmarks/false_proofs.py`."""
 
 import numpy as np
-import pytest
 from soundness.mutants import MUTANTS
 from soundness.networks import random_specimen
 from soundness.trials import STAGES, run_trial
