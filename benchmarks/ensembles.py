@@ -5,6 +5,7 @@
 The networks are from github.com/NeuralNetworkVerification/bounding-softmax.
 """
 
+import re
 import statistics
 
 import suite
@@ -15,13 +16,17 @@ ROUNDING = 5e-5
 
 
 def main():
-    args = suite.make_parser(__doc__, "ensembles", timeout=4.7).parse_args()
+    parser = suite.make_parser(__doc__, "ensembles", timeout=4.7)
+    parser.add_argument("--only", default="", help="a pattern for rows, such as mnist-nll-0.016")
+    args = parser.parse_args()
     entries = suite.read_reference(args.data / "reference.csv")
     table, done, shares, slack = [], [], [], []
     for entry in entries:
         ensemble, score, eps = entry["ensemble"], entry["score"], float(entry["eps"])
         models = [args.data / f"{ensemble}-{member}.onnx" for member in range(MEMBERS)]
         name = f"ensembles-{ensemble}-{score}-{eps}"
+        if not re.search(args.only, name):
+            continue
         items = suite.certified_items(args, name, models, eps, IMAGES, score=score).values()
         if not items:
             continue
