@@ -6,12 +6,13 @@ from unittest import mock
 
 import numpy as np
 import pytest
-from soundness.networks import ACTIVATIONS, Layers, samples
+from soundness.networks import ACTIVATIONS, NORMS, Layers, samples, specimen
 
 import tightmax as tm
 from tightmax import ops
+from tightmax.core import ellipsoids
 from tightmax.core.options import Deadline, Options
-from tightmax.engines import folding, mapping
+from tightmax.engines import folding, generators, mapping
 from tightmax.engines.crossing import Crossing
 from tightmax.engines.forward import Effort, enclose
 
@@ -85,3 +86,13 @@ def test_lanes_that_meet_in_attention(norm, room):
             built.attention(0)
             assert not escapes(rng, built, Effort())
     assert {call.args[0].by_column for call in used.call_args_list} == {True, False}
+
+
+@pytest.mark.parametrize("norm", NORMS)
+def test_working_in_small_pieces_changes_nothing(norm):
+    found = specimen(np.random.default_rng(0), ("norm", "attention", "norm", "gram"), norm=norm)
+    arguments = found.graph, found.region, Options(), Effort(), Deadline()
+    whole = enclose(*arguments).boxes[-1]
+    with mock.patch.object(generators, "_PIECE", 20), mock.patch.object(ellipsoids, "_PIECE", 1):
+        pieced = enclose(*arguments).boxes[-1]
+    np.testing.assert_allclose([pieced.lower, pieced.upper], [whole.lower, whole.upper], 1e-9)
