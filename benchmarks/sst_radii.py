@@ -112,7 +112,7 @@ def tasks(args) -> list[tuple]:
             found.append(
                 (method, depth, vocabulary, n, ids[n, : lengths[n]].tolist(), int(labels[n]))
             )
-    return found
+    return sorted(found, key=lambda task: task[3])  # so that a run cut short covers every cell
 
 
 def tabulate(rows: dict[tuple, dict]) -> None:

@@ -29,11 +29,12 @@ def factor(matrix: Tensor, steps: int) -> Tensor:
     squares = diagonal(matrix) + TINY**2
     # Scaling to a unit diagonal keeps the factorisation clear of underflow.
     scale = squares.sqrt()
-    unit = matrix / scale[..., None] / scale[..., None, :]
-    eye = torch.eye(size, dtype=matrix.dtype, device=matrix.device)
+    unit = (matrix / scale[..., None]).div_(scale[..., None, :])
     margin = max(4 * size * gamma(steps + size), 2.0**-30)
-    root, failed = torch.linalg.cholesky_ex(torch.lerp(unit, eye * (1 + margin), eye))
+    diagonal(unit).fill_(1 + margin)
+    root, failed = torch.linalg.cholesky_ex(unit)
     if failed.any():
+        eye = torch.eye(size, dtype=matrix.dtype, device=matrix.device)
         root = torch.where(failed[..., None, None] == 0, root, eye * (size + 1) ** 0.5)
     return root * scale[..., None]
 

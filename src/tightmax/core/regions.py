@@ -30,7 +30,7 @@ def as_numbers(values: Any, name: str, finite: bool = True) -> Tensor:
 
 
 def fitted(tensor: Tensor, shape: Shape, name: str = "the region") -> Tensor:
-    """`tensor` in a model's input shape, from which it may differ by axes of length 1, or be flat."""
+    """`tensor` in a model's input shape. It may be flat, or differ by axes of length 1."""
     own, wanted = ([n for n in sizes if n != 1] for sizes in (tensor.shape, shape))
     if own != wanted and own != [math.prod(shape)]:
         raise InputError(

@@ -51,6 +51,7 @@ class Crossing:
         """Around the blocks' image: the radius of each entry, or an ellipsoid for each row."""
         if self.by_column:
             images = (block.with_batch(self.product.apply(block.batch)) for block in blocks)
-            return inflate(sum(image.radius() for image in images), sum(b.count for b in blocks))
+            radii = torch.stack([image.radius() for image in images])
+            return inflate(radii.sum(0), sum(block.count for block in blocks))
         factors = row_ellipsoids(blocks, torch.full_like(blocks[0].batch[0], TINY), -1)
         return Spread(ellipsoids.weighted_sum(self.product.matrix.abs(), factors).movedim(-1, 0), 2)

@@ -74,7 +74,7 @@ def by_parabolas(
     """None if the `band` would be as tight. `outline` holds `x` with one ball in each row.
 
     With `δ_k = a_k·u`, the squares `δ_k² = ⟨a_k a_kᵀ, uuᵀ⟩` are linear in a matrix of Frobenius
-    norm at most 1. So they lie in the ellipsoid whose entries are `(a_k·a_l)²`.
+    norm at most 1. So they lie in the ellipsoid whose entries are `(a_k·a_l)²`; cubes likewise.
     """
     if len(outline.blocks) != 1:
         return None
@@ -82,30 +82,34 @@ def by_parabolas(
     fit = Parabola.of(op, x.centre, x.box)
     reach = inflate(block.radius(), block.count)
     # The ball misses the loose part of δ.
-    error = inflate(fit.error + fit.bend.abs() * outline.loose * (2 * reach + outline.loose), 4)
-    squares, lengths = inflate(fit.bend.abs() * reach.square(), 2), _lengths(matrix)
-    taken = error + squares * len(matrix) ** -0.5 < band.error
-    if not taken.any() or not (error + squares + band.error).isfinite().all():
+    far, lengths = reach + outline.loose, _lengths(matrix)
+    steepest = far * (2 * fit.bend.abs() + 3 * far * fit.twist.abs())
+    error = inflate(fit.error + steepest * outline.loose, 8)
+    powers = inflate(torch.stack([fit.bend.abs() * reach**2, fit.twist.abs() * reach**3]), 4)
+    taken = error + powers.sum(0) * len(matrix) ** -0.5 < band.error
+    if not taken.any() or not (error + powers.sum(0)).isfinite().all():
         return None
-    error, squares = torch.where(taken, error, band.error), squares * taken
+    error, powers = torch.where(taken, error, band.error), powers * taken
     (tangent,) = band.tangents
     assert isinstance(tangent, Scale)
     slope = torch.where(taken, fit.slope, tangent.factor.value)
     centre = torch.where(taken, fit.height, band.centre)
 
-    # Two ellipsoids add as in `Zonotope.ellipsoid`, with typical radii for their sizes.
+    # Three ellipsoids add as in `row_ellipsoids`, with typical radii for their sizes.
     sizes = error * lengths + TINY
-    boxed = sizes.sum(-1, keepdim=True)
-    curved = 2 * torch.linalg.vector_norm(squares * lengths, dim=-1, keepdim=True) + TINY
-    diagonal = (boxed + curved) * sizes / lengths.square()
-    bend = fit.bend * taken * (1 + boxed / curved).sqrt()
+    curved = 2 * torch.linalg.vector_norm(powers * lengths, dim=-1, keepdim=True) + TINY
+    total = sizes.sum(-1, keepdim=True) + curved.sum(0)
+    diagonal = total * sizes / lengths.square()
+    bend, twist = torch.stack([fit.bend, fit.twist]) * taken * (total / curved).sqrt()
     shapes, rows = [], block.batch.reshape(block.count, -1, len(matrix)).unbind(1)
-    for parts in zip(rows, *(t.reshape(len(rows), -1) for t in (bend, diagonal)), strict=True):
+    parts = (part.reshape(len(rows), -1) for part in (bend, twist, diagonal))
+    for row in zip(rows, *parts, strict=True):
         until.check()
-        shapes.append(_shape_of_squares(*parts, matrix))
-    scale = bend.abs() * reach.square() + diagonal.sqrt()
+        shapes.append(_shape_of_powers(*row, matrix=matrix))
+    scale = (bend.abs() + twist.abs() * reach) * reach.square() + diagonal.sqrt()
     bare = Linearisation.of((x,), centre, (Scale(Constant(slope)),), torch.zeros_like(centre))
-    return Folded(bare, inflate(error + squares), _spread(shapes, scale, matrix, block.count))
+    spread = _spread(shapes, scale, matrix, block.count)
+    return Folded(bare, inflate(error + powers.sum(0), 2), spread)
 
 
 def _lengths(matrix: Tensor) -> Tensor:
@@ -114,13 +118,16 @@ def _lengths(matrix: Tensor) -> Tensor:
     return (lengths + 2.0**-10 * lengths.mean()).clamp(2.0**-100, 2.0**100)
 
 
-def _shape_of_squares(generators: Tensor, bend: Tensor, diagonal: Tensor, matrix: Tensor) -> Tensor:
-    """`Wᵀ(B·(AᵀA)∘²·B + D)W`, from the tiles on one side of the diagonal."""
+def _shape_of_powers(
+    generators: Tensor, bend: Tensor, twist: Tensor, diagonal: Tensor, *, matrix: Tensor
+) -> Tensor:
+    """`Wᵀ(bbᵀ∘K∘K + ttᵀ∘K∘K∘K + D)W` with `K = AᵀA`, from the tiles on one side of the diagonal."""
     generators, half = generators.contiguous(), []
     for start in range(0, len(matrix), _TILE):
         own = slice(start, start + _TILE)
-        kernel = (generators[:, own].T @ generators[:, start:]).square() * bend[start:]
-        kernel = kernel * bend[own, None]
+        dots = generators[:, own].T @ generators[:, start:]
+        kernel = (dots * twist[start:]).mul_(twist[own, None]).addr_(bend[own], bend[start:])
+        kernel = kernel.mul_(dots).mul_(dots)
         kernel.diagonal().add_(diagonal[own])
         kernel[:, :_TILE] /= 2
         half.append(kernel @ matrix[start:])
@@ -134,6 +141,6 @@ def _spread(shapes: list[Tensor], scale: Tensor, matrix: Tensor, slots: int = 0)
     Entry (i, j) is off by at most `γ·t_i·t_j` with `t = scale·|W|`, which `n·γ·diag(t²)` dominates.
     """
     sizes, width = scale @ matrix.abs() + TINY, matrix.shape[1]
-    rounding = width * gamma(4 * len(matrix) + 2 * slots + 32) * sizes.square()
+    rounding = width * gamma(4 * len(matrix) + 3 * slots + 64) * sizes.square()
     shape = torch.stack(shapes).reshape(*sizes.shape, width) + torch.diag_embed(rounding)
     return Spread(ellipsoids.factor(shape, 1).movedim(-1, 0), 2)

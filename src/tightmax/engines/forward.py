@@ -1,5 +1,6 @@
 """One forward pass of a zonotope, which gives every range and every relaxation."""
 
+import contextlib
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
@@ -16,6 +17,7 @@ from tightmax.engines import folding
 from tightmax.engines.backward import Enclosure, Transposed
 from tightmax.engines.folding import Folded
 from tightmax.engines.generators import new_block
+from tightmax.engines.heap import reused_heap
 from tightmax.engines.intervals import check_domain
 from tightmax.engines.lanes import Lanes
 from tightmax.engines.mapping import Image
@@ -29,6 +31,8 @@ from tightmax.ops.tangents import has_room_for_matrices
 
 # Bytes of the memory budget per stored number: its own 8, and scratch copies.
 BYTES_PER_NUMBER = 24
+# A budget of this many gigabytes has room for the gaps in a heap that is never given back.
+ROOMY = 4
 
 
 @dataclass(frozen=True)
@@ -55,7 +59,8 @@ def enclose(
 ) -> Enclosure:
     """`known` holds ranges from an earlier pass over the same region or a larger one."""
     lanes = lanes or Lanes.of(graph, region.centre.device)
-    return _Pass(graph, region, options, effort, deadline, lanes).run(known)
+    with reused_heap() if options.memory >= ROOMY else contextlib.nullcontext():
+        return _Pass(graph, region, options, effort, deadline, lanes).run(known)
 
 
 @dataclass

@@ -58,44 +58,52 @@ class Block:
 
     def radius(self) -> Tensor:
         """Of each entry, before rounding."""
-        if self.generators.shape[1] == 1:
-            return sum((piece.abs().sum(0) for piece in self._pieces(self.batch)), self._zero)
-        if self.family.dual == 2:
-            norms = ((piece.square().sum(1) + TINY**2).sqrt() for piece in self._pieces())
-        else:
-            norms = (piece.abs().amax(1) for piece in self._pieces())
-        return sum((piece.sum(0) for piece in norms), self._zero)
+        total = self.generators.new_zeros(())
+        for groups in _pieces(self.generators, 0):
+            if groups.shape[1] == 1:
+                norms = groups[:, 0].abs()
+            elif self.family.dual == 2:
+                norms = sum(
+                    (part.square().sum(1) for part in _pieces(groups, 1)), total.new_zeros(())
+                )
+                norms = (norms + TINY**2).sqrt()
+            else:
+                norms = torch.maximum(groups.amax(1), -groups.amin(1))
+            total = total + norms.sum(0)
+        return total
 
-    @property
-    def _zero(self) -> Tensor:
-        return self.generators.new_zeros(())
+    def add_row_shapes(self, axis: int, shapes: Tensor) -> Tensor:
+        """Add `Σ GGᵀ/s` over the groups to `shapes` (rows, n, n) and return `Σ s`, for `s = ‖G‖_F`.
 
-    def _pieces(self, groups: Tensor | None = None) -> tuple[Tensor, ...]:
-        """Whole groups, so few at a time that scratch copies stay small."""
-        groups = self.generators if groups is None else groups
-        return groups.split(max(1, _PIECE // groups[0].numel()))
-
-    def row_shapes(self, axis: int) -> tuple[Tensor, Tensor]:
-        """`Σ s` and `Σ GGᵀ/s` over the groups, for each row along `axis`, with `s = ‖G‖_F`."""
-        total = shape = self._zero
-        for piece in self._pieces():
-            rows = piece.movedim(axis, -1)
-            squares = torch.linalg.vector_norm(rows, dim=-1, keepdim=True).square()
+        The rows run along `axis`.
+        """
+        total = self.generators.new_zeros(())
+        for groups in _pieces(self.generators.movedim(axis, -1), 0):
+            squares = torch.linalg.vector_norm(groups, dim=-1, keepdim=True).square()
             sizes = (squares.sum(1, keepdim=True) + TINY**2).sqrt()
-            scaled = (rows * sizes.rsqrt()).flatten(0, 1).movedim(0, -2)
-            total, shape = total + sizes.sum((0, 1)), shape + scaled.mT @ scaled
-        return total, shape
+            total = total + sizes.sum((0, 1))
+            for part in _pieces(groups, 1):
+                scaled = (part * sizes.rsqrt()).reshape(-1, *shapes.shape[:2]).movedim(0, 1)
+                shapes.baddbmm_(scaled.mT, scaled)
+        return total
+
+
+def _pieces(generators: Tensor, axis: int) -> tuple[Tensor, ...]:
+    """Small enough that scratch copies stay in the cache."""
+    return generators.split(max(1, _PIECE * generators.shape[axis] // generators.numel()), axis)
 
 
 def row_ellipsoids(blocks: Sequence[Block], loose: Tensor, axis: int) -> Tensor:
     """`P = (Σ s)·Σ GGᵀ/s` over the groups of symbols, by Cauchy-Schwarz, as a factor."""
     loose = loose.movedim(axis, -1) + TINY
-    total, shape = loose.sum(-1, keepdim=True), torch.diag_embed(loose)
+    total, shapes = (
+        loose.sum(-1, keepdim=True),
+        torch.diag_embed(loose.reshape(-1, loose.shape[-1])),
+    )
     for block in blocks:
-        sizes, shapes = block.row_shapes(axis)
-        total, shape = total + sizes, shape + shapes
+        total = total + block.add_row_shapes(axis, shapes)
     steps = 2 * sum(block.count for block in blocks) + loose.shape[-1] + 16
-    return ellipsoids.factor(total[..., None] * shape, steps)
+    return ellipsoids.factor(shapes.reshape(*loose.shape, -1).mul_(total[..., None]), steps)
 
 
 def new_block(
@@ -126,9 +134,12 @@ def new_block(
     layers = int(layer.max()) + 1
     if layers * slots > room:
         return None
-    stored = generators.new_zeros(layers, slots, labels.numel())
-    stored[layer[group], :, places] = generators.reshape(slots, -1)[:, places].T
-    stored = stored.reshape(layers, slots, *shape)
+    if layers == 1 and len(places) == labels.numel():
+        stored = generators[None].contiguous()
+    else:
+        stored = generators.new_zeros(layers, slots, labels.numel())
+        stored[layer[group], :, places] = generators.reshape(slots, -1)[:, places].T
+        stored = stored.reshape(layers, slots, *shape)
     if dual == 1:  # a cube is a product of intervals
         layer = (layer[:, None] * slots + torch.arange(slots, device=lane.device)).flatten()
         lane, stored = lane.repeat_interleave(slots), stored.flatten(0, 1)[:, None]

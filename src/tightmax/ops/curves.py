@@ -111,16 +111,13 @@ class Curve(Elementwise):
             convex = self._is_convex(index, box, sign)
             if not convex.any():
                 continue
-            with torch.no_grad():
-                low, high = start.expand_as(slope), end.expand_as(slope)
-                for _ in range(min(7 + math.ceil(math.log2(1 + widest)), 64)):
-                    middle = low / 2 + high / 2
-                    falling = tilt(middle) < 0
-                    low, high = (
-                        torch.where(falling, middle, low),
-                        torch.where(falling, high, middle),
-                    )
+            low, high = start.expand_as(slope), end.expand_as(slope)
+            for _ in range(min(7 + math.ceil(math.log2(1 + widest)), 64)):
                 middle = low / 2 + high / 2
+                with torch.no_grad():
+                    falling = tilt(middle) < 0
+                low, high = torch.where(falling, middle, low), torch.where(falling, high, middle)
+            middle = low / 2 + high / 2
             # A tilt whose sign was misjudged is within its noise, over at most the whole piece.
             doubt = _NOISE * (self.derivative(middle).abs() + slope.abs() + self.coarse)
             fall = tilt(middle).abs() * (high - low) + 2 * doubt * (end - start)

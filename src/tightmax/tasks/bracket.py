@@ -47,11 +47,12 @@ class Bracket:
         stride = 1.5 * min(2 ** len(self.outcomes), 64)
         # The margin often levels out past the root, so safe radii are the better guide.
         guess = _secant([point for point in known if point[0] <= self.safe])
-        if not guess < self.unsafe and self.outcomes[-2:] != [False, False]:
+        limit = self.unsafe * (1 + self.tolerance) if self.safe else self.unsafe
+        if not guess < limit and self.outcomes[-2:] != [False, False]:
             guess = _secant([point for point in known if point[0] <= self.unsafe])
         if not self.safe:
-            return 0.8 * guess if guess < self.unsafe else self.unsafe / stride
-        if self.outcomes[-5:] == [True] * 5 or not guess < self.unsafe:
+            return 0.8 * guess if guess < limit else self.unsafe / stride
+        if self.outcomes[-5:] == [True] * 5 or not guess < limit:
             return min(math.sqrt(self.safe * self.unsafe), self.safe * stride)
         if self.unsafe > 2 * self.safe and self.distances.get(self.safe, 0) > self.safe / 2:
             guess = max(guess, 1.1 * self.safe)

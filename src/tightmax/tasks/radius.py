@@ -180,18 +180,18 @@ class RadiusSearch:
             attack(progress, ATTACK_STARTS, ATTACK_STEPS, deadline, len(bracket.outcomes))
             steps = (progress.worst - centre) / radius
             least, clause = progress.attacked.min(0)
-            if least <= 0:
-                self._shorten(progress, progress.worst[clause], radius)
-            bracket.record(float(least))
+            broken = least <= 0 and self._shorten(progress, progress.worst[clause], radius)
+            # A tie in float32 that the original model does not confirm breaks nothing.
+            bracket.record(float(least) if broken else max(float(least), 1e-9 * self.margin))
 
-    def _shorten(self, progress: Progress, point: Tensor, radius: float) -> None:
+    def _shorten(self, progress: Progress, point: Tensor, radius: float) -> bool:
         """Replay the nearest inputs on the way to `point` that seem to change the class."""
         centre = self.centre.to(point)
         shares = torch.tensor([0.125, 0.25, 0.5, 0.7, 0.85, 0.93, 0.97, 1.0]).to(point)
         points = centre + shares.reshape(-1, *[1] * centre.dim()) * (point - centre)
-        for candidate in points[progress.margins(points).amin(1) <= 0]:
-            if self._replay(candidate, radius):
-                return
+        seem_to = progress.margins(points).amin(1) <= 0
+        seem_to[-1] = True
+        return any(self._replay(candidate, radius) for candidate in points[seem_to])
 
     def _replay(self, point: Tensor, radius: float) -> bool:
         region = self.region(radius)
