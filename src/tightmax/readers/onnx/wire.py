@@ -16,7 +16,7 @@ def has_more_fields(data: bytes, descriptor: Any, limit: int) -> bool:
     """Whether there are over `limit`, at all depths. Damage is left for the parser to report."""
     if len(data) <= 2 * limit:
         return False
-    at, outer = 0, []
+    at, outer = 0, list[tuple[int, dict[int, Any]]]()
     end, children = len(data), _children(descriptor)
     with contextlib.suppress(IndexError):
         for _ in range(limit + 1):

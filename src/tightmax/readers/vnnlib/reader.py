@@ -1,5 +1,6 @@
 """From a VNN-LIB file to a `Property`."""
 
+import gc
 import math
 import os
 
@@ -25,10 +26,15 @@ def read_property(path: PathLike) -> Property:
 
 def parse_property(text: str, source: str = "<text>") -> Property:
     """Read VNN-LIB from a string. `source` names it in messages."""
+    collecting = gc.isenabled()
+    gc.disable()  # it would walk the growing tree again and again, and the tree has no cycles
     try:
         return _interpret(parse(text), source)
     except Fault as fault:
         raise fault.located(source, text) from None
+    finally:
+        if collecting:
+            gc.enable()
 
 
 def _interpret(commands: list[Expression], source: str) -> Property:
