@@ -60,8 +60,8 @@ def radius(
         raise InputError("--word goes with a sentence")
     if norm not in (1, 2, math.inf):
         raise InputError(f"--norm must be 1, 2 or inf, not {norm:g}")
-    settings = {"norm": norm, "clip": clip, "effort": effort, "tolerance": tolerance}
-    settings |= {"timeout": timeout, "softmax": softmax, "attack": attack}
+    settings: dict[str, Any] = {"norm": norm, "clip": clip, "effort": effort}
+    settings |= {"tolerance": tolerance, "timeout": timeout, "softmax": softmax, "attack": attack}
     settings |= {"device": device, "memory": memory}
     reporting.check(report, [Path(model), data])
     if data is None:
@@ -73,7 +73,8 @@ def radius(
     if report:
         facts = {"Model": model} | ({"Data": str(data)} if data else {"Sentence": sentence or ""})
         facts["Class"] = str(found.get("class", found["label"]))
-        options = Options(softmax=softmax, attack=attack, device=device, memory=memory)
+        budget = memory or Options.memory
+        options = Options(softmax=softmax, attack=attack, device=device, memory=budget)
         reporting.write_radii(report, net, radii, facts, options)
 
 
