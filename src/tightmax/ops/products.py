@@ -163,7 +163,8 @@ class Multiply(NonlinearOp):
         x, y = inputs
         corners = torch.stack([a * b for a in (x.lower, x.upper) for b in (y.lower, y.upper)])
         lower, upper = round_down(corners.amin(0)), round_up(corners.amax(0))
-        return Interval(lower.clamp_max(1e308), upper.clamp_min(-1e308))  # in case of overflow
+        largest = torch.finfo(lower.dtype).max / 2  # in case of overflow
+        return Interval(lower.clamp_max(largest), upper.clamp_min(-largest))
 
     def relax(self, *inputs: Ranges, options: Options) -> Relaxed:
         x, y = inputs

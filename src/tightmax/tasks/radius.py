@@ -170,7 +170,11 @@ class RadiusSearch:
         centre, rough = self.centre.to(self.options.device), cast(self.problem.graph, torch.float32)
         steps = centre.new_zeros(len(self.problem.clauses), *centre.shape)
         start = min(self.linear_radius, self.scale)
-        bracket = Bracket(self.margin, self.linear_radius, start, 0.02, ATTACK_ROUNDS)
+        if float(self.ball.norm) == 1 and (step := self._round_attack(deadline)) is not None:
+            start, steps = self.attacked / 2, steps + step.to(steps) / self.attacked * 2
+        bracket = Bracket(
+            self.margin, self.linear_radius, start, 0.02, ATTACK_ROUNDS, self.attacked
+        )
         while bracket.is_open:
             deadline.check()
             radius = bracket.radius
@@ -183,6 +187,19 @@ class RadiusSearch:
             broken = least <= 0 and self._shorten(progress, progress.worst[clause], radius)
             # A tie in float32 that the original model does not confirm breaks nothing.
             bracket.record(float(least) if broken else max(float(least), 1e-9 * self.margin))
+
+    def _round_attack(self, deadline: Deadline) -> Tensor | None:
+        """The move to an ℓ2 counterexample. Steps in ℓ1 change one entry each, and often stall."""
+        search = RadiusSearch(
+            self.question.net, replace(self.ball, norm=2), self.label, self.options
+        )
+        with contextlib.suppress(OutOfTime):
+            search.attack(deadline.share(0.5))
+        if search.witness is None or not search.attacked:
+            return None
+        point = torch.as_tensor(search.witness.input).double()
+        step = point - self.centre
+        return step if self._replay(point, 2 * float(step.abs().sum())) else None
 
     def _shorten(self, progress: Progress, point: Tensor, radius: float) -> bool:
         """Replay the nearest inputs on the way to `point` that seem to change the class."""
