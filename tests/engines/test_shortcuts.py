@@ -41,8 +41,8 @@ def wide_layer_escapes(kind, effort):
 
 @pytest.mark.parametrize("kind", SMOOTH, ids=lambda kind: kind.__name__)
 @mock.patch.object(folding, "_TILE", 4)
-def test_errors_folded_as_squares(kind):
-    with mock.patch.object(folding, "_shape_of_squares", wraps=folding._shape_of_squares) as used:
+def test_errors_folded_as_powers(kind):
+    with mock.patch.object(folding, "_shape_of_powers", wraps=folding._shape_of_powers) as used:
         assert not wide_layer_escapes(kind, Effort())
     assert used.called
 

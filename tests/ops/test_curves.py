@@ -1,5 +1,6 @@
 """What each curve states about itself, and its lines on many ranges at once."""
 
+import functools
 import itertools
 import math
 
@@ -85,13 +86,15 @@ class TestParabolas:
         box, op = ranges(kind), kind()
         centre = box.lower.lerp(box.upper, tensor(np.resize([0.5, 0, 0.8, 1.5], len(box.lower))))
         fit, x = Parabola.of(op, centre, box), across(box, 1001)
-        missed = op.evaluate(x) - fit.height - (x - centre) * (fit.slope + (x - centre) * fit.bend)
-        worst = exact.exact(x.gather(0, missed.abs().argmax(0, keepdim=True))[0])
-        height, slope, bend, error = map(exact.exact, vars(fit).values())
-        moves = worst - exact.exact(centre)
-        assert (
-            abs(exact.evaluate(op, worst) - height - moves * (slope + moves * bend)) <= error
-        ).all()
+        powers = fit.twist, fit.bend, fit.slope, fit.height
+
+        def polynomial(coefficients, moves):
+            return functools.reduce(lambda total, own: total * moves + own, coefficients)
+
+        missed = (op.evaluate(x) - polynomial(powers, x - centre)).abs()
+        worst = exact.exact(x.gather(0, missed.argmax(0, keepdim=True))[0])
+        followed = polynomial(map(exact.exact, powers), worst - exact.exact(centre))
+        assert (abs(exact.evaluate(op, worst) - followed) <= exact.exact(fit.error)).all()
         assert (fit.error <= kind.jerk * (box.upper - box.lower) ** 3 / 100 + 1e-6).all()
 
 
