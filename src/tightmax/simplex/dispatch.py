@@ -21,7 +21,7 @@ from tightmax.simplex.scores import (
     is_exporting,
     is_tensor,
 )
-from tightmax.simplex.weights import Weight, log_weights
+from tightmax.simplex.weights import Weight, log_weights, quick_log_weights
 
 DEFINITIONS: dict[str, Callable[..., Array]] = {
     "softmax": definitions.softmax,
@@ -182,4 +182,8 @@ def family(weight: Weight, scores: Scores, target: Array = None) -> Array:
         "softmax" if target is None else "cross_entropy", math.prod(scores.values.shape)
     ):
         finish = partial(_apply, definitions.softmax) if target is None else _defined_cross_entropy
-    return _frugally(lambda piece, part: finish(log_weights(weight, piece), part), scores, target)
+
+    def on_piece(piece: Scores, part: Array) -> Array:
+        return finish(quick_log_weights(weight, piece), part)
+
+    return _frugally(on_piece, scores, target, growth=14)

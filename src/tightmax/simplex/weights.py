@@ -21,6 +21,7 @@ class Weight(NamedTuple):
     log: Elementwise  # log g at finite scores, without overflow
     plain: Elementwise | None = None  # g in operators that can be bounded, for exported graphs
     from_user: bool = False
+    quick: Elementwise | None = None  # log g where it comes out finite; not for gradients
 
 
 def log_weights(weight: Weight, scores: Scores) -> Scores:
@@ -31,6 +32,16 @@ def log_weights(weight: Weight, scores: Scores) -> Scores:
         finite = xp.isfinite(x)
         logs = xp.where(finite, weight.log(xp.where(finite, x, 1.0), xp), x)
     return Scores(logs, scores.axis, 1.0, None, xp, scores.dtype)
+
+
+def quick_log_weights(weight: Weight, scores: Scores) -> Scores:
+    """The same, several times faster, for ordinary arrays whose values can be looked at."""
+    if weight.quick is not None:
+        xp, x = scores.xp, scores.widened()
+        logs = weight.quick(x if scores.temperature == 1 else x / scores.temperature, xp)
+        if xp.all(xp.isfinite(logs)):
+            return Scores(logs, scores.axis, 1.0, scores.mask, xp, scores.dtype)
+    return log_weights(weight, scores)
 
 
 def _log_stable(x: Array, xp: Namespace) -> Array:
@@ -47,8 +58,21 @@ def _log_sigmoid_exp(x: Array, xp: Namespace) -> Array:
     return xp.where(negative, 2 * x, x) - xp.log1p(xp.exp(xp.where(negative, x, -x)))
 
 
-STABLE = Weight(_log_stable, lambda x, xp: x.clamp(min=0) + (1 + (-x).relu()).reciprocal())
-SIGMOID_EXP = Weight(_log_sigmoid_exp)
+def _quick_sigmoid_exp(x: Array, xp: Namespace) -> Array:
+    size = xp.abs(x)
+    return x + (x - size) / 2 - xp.log(1 + xp.exp(-size))
+
+
+STABLE = Weight(
+    _log_stable,
+    lambda x, xp: x.clamp(min=0) + (1 + (-x).relu()).reciprocal(),
+    quick=lambda x, xp: xp.copysign(xp.log(1 + xp.abs(x)), x),
+)
+SIGMOID_EXP = Weight(_log_sigmoid_exp, quick=_quick_sigmoid_exp)
+
+
+def _polynomial(log: Elementwise, plain: Elementwise) -> Weight:
+    return Weight(log, plain, quick=lambda x, xp: xp.log(plain(x, xp)))
 
 
 def _product_of_squares(roots: tuple[tuple[float, float], ...]) -> Weight:
@@ -66,7 +90,7 @@ def _product_of_squares(roots: tuple[tuple[float, float], ...]) -> Weight:
             factors[0] = factors[0] * factor
         return factors[0]
 
-    return Weight(log, plain)
+    return _polynomial(log, plain)
 
 
 def _taylor_roots(order: int) -> tuple[tuple[float, float], ...]:
@@ -100,7 +124,9 @@ def spherical(eps: Any) -> Weight:
         length = xp.hypot(x, xp.full_like(x, math.sqrt(eps))) if eps else xp.abs(x)
         return 2 * _log_or_mask(length, xp)
 
-    return Weight(log, lambda x, xp: xp.square(x) + eps)
+    # With a smaller eps, a square that underflows could matter.
+    build = _polynomial if eps > 1e-30 else Weight
+    return build(log, lambda x, xp: xp.square(x) + float(eps))
 
 
 def custom(g: Any, log: bool) -> Weight:
