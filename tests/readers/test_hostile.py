@@ -49,6 +49,17 @@ def test_nodes_that_the_output_does_not_need_are_never_run(tmp_path):
     assert_matches_original(tm.load(saved(model, tmp_path)))
 
 
+@pytest.mark.parametrize(
+    ("kind", "shapes"),
+    [("MatMul", ([4000, 4000], [4000, 4000])), ("Conv", ([1, 1, 2000, 2000], [1, 1, 1000, 1000]))],
+)
+def test_a_product_of_legal_tensors_can_be_too_much_work(tmp_path, kind, shapes):
+    nodes = [node("ConstantOfShape", ["shape"], ["w"]), node(kind, ["x", "w"], ["y"])]
+    model = onnx_model(nodes, {"x": shapes[0]}, {"shape": shapes[1]})
+    with pytest.raises(tm.InputError, match=rf"\({kind}\): .* multiplications in all"):
+        tm.load(saved(model, tmp_path))
+
+
 def test_terms_are_counted_across_assertions(monkeypatch):
     monkeypatch.setattr(formulas, "MAX_TERMS", 30)
     assertion = "(assert (<= (+ Y_0 X_0) 1))"

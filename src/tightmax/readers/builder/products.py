@@ -25,6 +25,10 @@ from tightmax.readers.builder.values import (
     rank_of,
     shape_of,
 )
+from tightmax.readers.builder.work import spend
+
+# Products of integers are about this much slower than those of floats.
+_INTEGER_COST = 16
 
 
 def matmul(left: Value, right: Value) -> Value:
@@ -38,10 +42,13 @@ def matmul(left: Value, right: Value) -> Value:
         return squeeze(matmul(unsqueeze(left, [0]), right), [-2])
     batch = common_shape(a[:-2], b[:-2])
     shape = checked((*batch, a[-2], b[-1]))
+    work = math.prod(shape) * a[-1]
     if is_discrete(left) and is_discrete(right):
+        spend(_INTEGER_COST * work)
         return left @ right
     if is_fixed(left) and not is_fixed(right):
         return swap_axes(matmul(swap_axes(right), swap_axes(left)))
+    spend(work)
     left = broadcast(left, (*batch, *a[-2:]))
     if math.prod(b[:-2]) == 1 and is_fixed(right):
         right = reshape(right, b[-2:])

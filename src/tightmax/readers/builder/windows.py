@@ -24,6 +24,7 @@ from tightmax.readers.builder.movement import (
 from tightmax.readers.builder.products import matmul
 from tightmax.readers.builder.rows import affine, per_channel
 from tightmax.readers.builder.values import Fixed, Value, checked, is_fixed, shape_of
+from tightmax.readers.builder.work import spend
 
 
 @dataclass(frozen=True)
@@ -92,6 +93,7 @@ def convolve(
     if tiled and groups == 1 and any(w.width > 1 for w in windows):
         y = _patches(x, _kernel(kernel), counts)
     else:
+        spend(batch * math.prod(counts) * math.prod(shape_of(kernel)))
         strides, dilations = tuple(w.stride for w in windows), tuple(w.dilation for w in windows)
         op = ops.Conv(weight(_kernel(kernel)), shape_of(x), strides, shared, dilations, groups)
         y = apply(op, (batch, outputs, *counts), x)

@@ -13,6 +13,7 @@ from tightmax.errors import InputError, UnsupportedError
 from tightmax.readers.agreement import MismatchError, check_agreement
 from tightmax.readers.builder.graphs import finish
 from tightmax.readers.builder.values import Variable, checked, exact
+from tightmax.readers.builder.work import limited_work
 from tightmax.readers.files import PathLike, locate
 from tightmax.readers.loaded import LoadedNetwork, as_tensor, choose_input, choose_output, located
 from tightmax.readers.onnx import proto
@@ -29,7 +30,7 @@ def load_file(
 ) -> LoadedNetwork:
     path = locate(file)
     model = proto.read_model(path)
-    with located(str(path)):
+    with located(str(path)), limited_work():
         graph, interpreter = model.graph, Interpreter(model)
         output_name = choose_output([entry.name for entry in graph.output], output)
         wanted = {output_name}
