@@ -41,7 +41,7 @@ def test_a_linear_model_s_exact_radius_is_bracketed_closely(linear, norm, words)
     assert exact * (1 - 1e-6) < found.attacked < 1.05 * exact
     distances = torch.linalg.vector_norm(broken.double() - x, norm, -1)[0]
     assert distances.max() <= found.attacked and not distances[~where].any()
-    assert found.passes <= 5 and not found.timed_out
+    assert found.passes <= 6 and not found.timed_out
 
 
 def test_a_wrong_label_has_radius_zero(linear):

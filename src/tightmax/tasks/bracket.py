@@ -5,6 +5,8 @@ from dataclasses import dataclass, field
 
 # A try that loses more than this multiple of the margin says little about where the root is.
 _FAR = 1.5
+# Radii within this factor are near.
+_NEAR = 2
 
 
 @dataclass
@@ -13,7 +15,8 @@ class Bracket:
 
     If a try at `r` loses the share `lost` of the margin, a linear loss would leave `r/lost − r` to
     go. That distance falls to zero almost linearly in `r`, even where the margin itself falls off a
-    cliff, so secant steps work on it. Bisection takes over where they fail.
+    cliff, so secant steps work on it. Once both ends are near, the margins there are interpolated.
+    Bisection takes over where either fails.
     """
 
     margin: float  # at radius 0
@@ -24,7 +27,7 @@ class Bracket:
     unsafe: float = math.inf
     safe: float = 0.0
     outcomes: list[bool] = field(default_factory=list)
-    distances: dict[float, float] = field(default_factory=dict)  # by radius
+    losses: dict[float, float] = field(default_factory=dict)  # by radius
 
     @property
     def is_open(self) -> bool:
@@ -38,27 +41,37 @@ class Bracket:
             self.safe = self.radius
         else:
             self.unsafe = self.radius
-        if 0 < (lost := 1 - found / self.margin) < _FAR:
-            self.distances[self.radius] = self.radius / lost - self.radius
+        self.losses[self.radius] = 1 - found / self.margin
         self.radius = self._next()
 
     def _next(self) -> float:
-        known = sorted(({0.0: self.linear} | self.distances).items())
         stride = 1.5 * min(2 ** len(self.outcomes), 64)
-        # The margin often levels out past the root, so safe radii are the better guide.
-        guess = _secant([point for point in known if point[0] <= self.safe])
-        limit = self.unsafe * (1 + self.tolerance) if self.safe else self.unsafe
-        if not guess < limit and self.outcomes[-2:] != [False, False]:
-            guess = _secant([point for point in known if point[0] <= self.unsafe])
         if not self.safe:
-            return 0.8 * guess if guess < limit else self.unsafe / stride
-        if self.outcomes[-5:] == [True] * 5 or not guess < limit:
-            return min(math.sqrt(self.safe * self.unsafe), self.safe * stride)
-        if self.unsafe > 2 * self.safe and self.distances.get(self.safe, 0) > self.safe / 2:
-            guess = max(guess, 1.1 * self.safe)
+            guess = self._extrapolated(self.unsafe) if len(self.outcomes) < 2 else math.inf
+            return 0.8 * guess if guess < self.unsafe else self.unsafe / stride
+        lost, middle = self.losses[self.safe], math.sqrt(self.safe * self.unsafe)
+        beyond = self.losses.get(self.unsafe, math.inf)
+        if self.unsafe < _NEAR * self.safe and 1 <= beyond < math.inf:
+            share = (1 - lost) / (beyond - lost)
+            stalled = len(set(self.outcomes[-3:])) == 1
+            guess = middle if stalled else self.safe + share * (self.unsafe - self.safe)
+        else:
+            # The margin often levels out past the root, so safe radii are the better guide.
+            guess = self._extrapolated(self.safe)
+            if not guess < self.unsafe * (1 + self.tolerance):
+                guess = middle
+            if self.unsafe > _NEAR * self.safe:
+                streak = [*self.outcomes[::-1], False].index(False)
+                guess = max(guess, self.safe * (1 + 0.2 * streak * (1 - lost)))
+            guess = min(guess, self.safe * (stride if lost < 0.1 else _NEAR * 0.99))
         # Landing just across the root from the nearer end closes the bracket.
-        gap = min(1 + 0.95 * self.tolerance, math.sqrt(self.unsafe / self.safe))
-        return min(max(guess, self.safe * gap), self.unsafe / gap, self.safe * stride)
+        gap = min(1 + 0.95 * self.tolerance, middle / self.safe)
+        return min(max(guess, self.safe * gap), self.unsafe / gap)
+
+    def _extrapolated(self, up_to: float) -> float:
+        tries = sorted(item for item in self.losses.items() if item[0] <= up_to)
+        distances = [(radius, radius / lost - radius) for radius, lost in tries if 0 < lost < _FAR]
+        return _secant([(0.0, self.linear), *distances])
 
 
 def _secant(points: list[tuple[float, float]]) -> float:
