@@ -13,6 +13,7 @@ from tightmax.core.rounding import TINY, gamma, inflate
 _PIECE = 2**22
 # Past this size, checking a guess at an eigenvalue is cheaper than powering the matrix.
 _LARGE = 192
+_REWEIGHTINGS = 2
 
 
 def diagonal(matrix: Tensor) -> Tensor:
@@ -37,6 +38,29 @@ def factor(matrix: Tensor, steps: int) -> Tensor:
         eye = torch.eye(size, dtype=matrix.dtype, device=matrix.device)
         root = torch.where(failed[..., None, None] == 0, root, eye * (size + 1) ** 0.5)
     return root * scale[..., None]
+
+
+def around_points(points: Tensor) -> tuple[Tensor, Tensor]:
+    """A factor `L` and a box `r` such that each row of `points` (..., m, n) is `L·u + r·t`.
+
+    Here `‖u‖₂ ≤ 1` and `|t| ≤ 1`, so they hold the points' whole symmetric hull. The ellipsoid of
+    least trace is a multiple of `M^½`, for `M = Σ w_i·g_i·g_iᵀ` with the right weights. Any matrix
+    is sound, since `r` takes what it misses.
+    """
+    with torch.no_grad():
+        scale = points.abs().amax((-2, -1), keepdim=True) + TINY
+        unit = (points / scale).nan_to_num(0, 0, 0)
+        weights = unit.square().sum(-1, keepdim=True)
+        for _ in range(_REWEIGHTINGS):
+            weights = weights / (weights.sum(-2, keepdim=True) + TINY)
+            values, vectors = torch.linalg.eigh(unit.mT @ (weights * unit))
+            roots = (values.relu() + 2.0**-40)[..., None, :] ** 0.25
+            weights = weights * (unit @ vectors / roots).square().sum(-1, keepdim=True) ** 2
+    inner, root = points @ vectors / roots, vectors * roots
+    length = (inner.square().sum(-1).amax(-1) + TINY**2).sqrt()[..., None, None]
+    rounding = gamma(points.shape[-1] + 4) * (points.abs().amax(-2) + (length * root.abs()).sum(-1))
+    missed = (points - inner @ root.mT).abs().amax(-2) + 2 * rounding
+    return inflate(length, points.shape[-1] + 4) * root, inflate(missed)
 
 
 def largest_singular_value(matrix: Tensor) -> Tensor:

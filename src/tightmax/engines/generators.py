@@ -1,5 +1,6 @@
 """Blocks of noise symbols and their generators."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
@@ -7,7 +8,7 @@ import torch
 from torch import Tensor
 
 from tightmax.core import ellipsoids
-from tightmax.core.rounding import TINY
+from tightmax.core.rounding import TINY, inflate
 
 # Numbers in one piece of a block.
 _PIECE = 2**20
@@ -72,6 +73,17 @@ class Block:
             total = total + norms.sum(0)
         return total
 
+    def rounded(self, axis: int) -> tuple["Block", Tensor | float]:
+        """A block whose ℓ2 balls hold each row of this one, to within the error returned.
+
+        An ℓ1 ball has only its vertices to cover, which takes far less than the ℓ2 ball around it.
+        """
+        if self.family.dual != math.inf or self.generators.shape[1] < self.generators.shape[axis]:
+            return self, 0.0
+        root, missed = ellipsoids.around_points(self.generators.movedim((1, axis), (-2, -1)))
+        block = replace(self, generators=root.movedim((-1, -2), (1, axis)))
+        return block, inflate(missed.sum(0), len(missed)).movedim(-1, axis)
+
     def add_row_shapes(self, axis: int, shapes: Tensor) -> Tensor:
         """Add `Σ GGᵀ/s` over the groups to `shapes` (rows, n, n) and return `Σ s`, for `s = ‖G‖_F`.
 
@@ -95,7 +107,9 @@ def _pieces(generators: Tensor, axis: int) -> tuple[Tensor, ...]:
 
 def row_ellipsoids(blocks: Sequence[Block], loose: Tensor, axis: int) -> Tensor:
     """`P = (Σ s)·Σ GGᵀ/s` over the groups of symbols, by Cauchy-Schwarz, as a factor."""
-    loose = loose.movedim(axis, -1) + TINY
+    rounded = [block.rounded(axis) for block in blocks]
+    blocks = [block for block, _ in rounded]
+    loose = sum((missed for _, missed in rounded), loose).movedim(axis, -1) + TINY
     total, shapes = (
         loose.sum(-1, keepdim=True),
         torch.diag_embed(loose.reshape(-1, loose.shape[-1])),

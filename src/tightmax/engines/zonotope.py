@@ -1,5 +1,6 @@
 """The set in which a value lies during the forward pass."""
 
+import math
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -61,6 +62,13 @@ class Zonotope:
     def ellipsoid(self, axis: int = -1) -> Tensor:
         whole = self._in_rows(axis)
         return row_ellipsoids(whole.blocks, whole.loose, axis)
+
+    def vertices(self) -> tuple[Tensor, Tensor] | None:
+        if len(self.blocks) != 1 or self._in_rows(-1) is not self:
+            return None
+        (block,) = self.blocks
+        is_hull = block.family.dual == math.inf and len(block.generators) == 1
+        return (block.batch, self.loose) if is_hull else None
 
     def _in_rows(self, axis: int) -> "Zonotope":
         """Without packed blocks if a row along `axis` crosses lanes."""

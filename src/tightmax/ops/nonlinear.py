@@ -39,12 +39,16 @@ class Ranges(Protocol):
     def ellipsoid(self, axis: int = -1) -> Tensor:
         """Factors (..., n, n) of an ellipsoid around `δ`, for each row along `axis`."""
 
+    def vertices(self) -> tuple[Tensor, Tensor] | None:
+        """`g` and `r`, if each row of `δ` is `Σ_s u_s·g[s] + e` with `‖u‖₁ ≤ 1` and `|e| ≤ r`."""
+
 
 @dataclass(frozen=True, eq=False)
 class Spread:
     """An error `Σ_s u_s·generators[s]`, with a vector `u` of its own in each row of the last axis.
 
-    `u` is in the unit ball of the norm whose dual is `dual`: 1 for a cube, 2 for a round ball.
+    `u` is in the unit ball of the norm whose dual is `dual`: 1 for a cube, 2 for a round ball, and
+    infinity for an ℓ1 ball.
     """
 
     generators: Tensor

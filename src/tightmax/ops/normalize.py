@@ -15,6 +15,8 @@ from tightmax.ops.tangents import Contraction, Stretch, has_room_for_matrices, i
 
 # The ellipsoid is cut into this many slices across the centre's direction.
 SLICES = 48
+# From this many vertices on, an ℓ1 ball is far smaller than the ellipsoid around it.
+MANY_VERTICES = 16
 # A vector shorter than this has no direction that can be computed.
 _SHORT = 2.0**-300
 # Larger entries count as this in a lower bound on their squares, which must not overflow.
@@ -96,8 +98,8 @@ class Normalize(NonlinearOp):
 
     The first part is the tangent. `s` is monotone in `|z|` and `‖v‖`, so each slice of the input's
     ellipsoid bounds the rest at its corners. Where `s` strays most, the slices are thin, so the
-    last term fits in a small copy of the ellipsoid. A row for which all that is wider than the
-    ball `‖x·s‖ ≤ √d` takes the ball.
+    last term fits in a small copy of the ellipsoid, or of the ℓ1 ball if the input is one. A row
+    for which all that is wider than the ball `‖x·s‖ ≤ √d` takes the ball.
     """
 
     mixes = True
@@ -176,7 +178,16 @@ class Normalize(NonlinearOp):
         error = (noise * cut.size + 4 * _SHORT) * (_largest(scales) + slope + polar + equatorial)
         near = torch.maximum(polar, equatorial) * cut.span + wobble + error < root
         near = near & (cut.size < _LONG)
-        ball = torch.where(near[..., None], spheroid, root * (1 + noise) * identity_for(x.centre))
+        hull = x.vertices()
+        if hull is not None and len(hull[0]) >= MANY_VERTICES and near.all():
+            vertices, loose = hull
+            stray = inflate(_largest((scales - scale).abs()))
+            across = vertices - cut.unit * (vertices * cut.unit).sum(-1, keepdim=True)
+            rest, shift = Spread(stray * across, math.inf), torch.zeros_like(shift)
+            error = error + stray * (2 * _length(loose) + noise * cut.size + _SHORT)
+        else:
+            whole = root * (1 + noise) * identity_for(x.centre)
+            rest = Spread(torch.where(near[..., None], spheroid, whole).movedim(-1, 0), 2)
         centre, scale, slope, unit, error, wobble = (
             torch.where(near, part, 0.0)
             for part in (
@@ -184,7 +195,7 @@ class Normalize(NonlinearOp):
                 *(scale, slope, cut.unit, error.expand_as(x.centre), wobble),
             )
         )
-        spreads = Spread((wobble * unit)[None], 1), Spread(ball.movedim(-1, 0), 2)
+        spreads = Spread((wobble * unit)[None], 1), rest
         return Linearisation.of((x,), centre, (Stretch(unit, slope, scale),), error, spreads)
 
     def _radial(self, cut: _Slices, slope: Tensor) -> Interval:
