@@ -16,6 +16,7 @@ from soundness import exact
 from soundness.networks import as_network, descend, pick, random_specimen, samples, tensor
 
 import tightmax as tm
+from tightmax.core.casting import cast
 from tightmax.core.properties import Case, Inequality, Property, Variable
 from tightmax.engines import folding
 from tightmax.engines.backward import lower_plane
@@ -209,7 +210,7 @@ def _false_claim(rng, found, steps):
     return {"spec": spec}, points, margin, scale
 
 
-def run_trial(seed):
+def run_trial(seed, device="cpu"):
     rng, outcome, deep = np.random.default_rng(seed), Outcome(), seed % DEEP_EVERY == 0
     while True:
         found = random_specimen(rng)
@@ -221,6 +222,7 @@ def run_trial(seed):
     options = {
         "softmax": pick(rng, [None] * 12 + list(SoftmaxMethod)),
         "memory": pick(rng, (1.5, 1.5, 1.5, 1e-4, 1e-5)),
+        "device": device,
     }
     effort = Effort(pick(rng, (1e6, 1e6, 100)), pick(rng, (0, 0, 0, 1e6)), int(deep))
     plan = short_round(effort=effort, tuning_steps=2 * deep, units=pick(rng, (4, 30, 200)))
@@ -237,5 +239,5 @@ def run_trial(seed):
         if "failed" in progress.obstacle:
             outcome.crash = progress.obstacle
         if progress.enclosure is not None:
-            outcome.faults += misses(rng, progress.enclosure, points)
+            outcome.faults += misses(rng, cast(progress.enclosure, None, "cpu"), points)
     return outcome

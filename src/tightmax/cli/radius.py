@@ -1,7 +1,6 @@
 """`tightmax radius`: certified and attacked radius of a sentence's tokens, or of one input."""
 
 import math
-from decimal import ROUND_CEILING, ROUND_FLOOR, Context
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -9,6 +8,7 @@ import typer
 
 from tightmax.cli import flags, reporting
 from tightmax.cli.terminal import print_json, say
+from tightmax.core import numbers
 from tightmax.core.options import Options
 from tightmax.errors import InputError
 
@@ -132,10 +132,9 @@ _HEADER = f"{'certified':>10}  {'attacked':>10}  {'seconds':>7}"
 
 def _cells(found: "Radius") -> str:
     """Each radius is rounded away from the true one."""
-    low = float(Context(3, ROUND_FLOOR).create_decimal(found.certified))
-    high = float(Context(3, ROUND_CEILING).create_decimal(found.attacked))
-    broken = f"{high:.3g}" if math.isfinite(high) else "none"
-    return f"{low:10.3g}  {broken:>10}  {found.seconds:7.1f}" + "  timed out" * found.timed_out
+    low = numbers.bound(found.certified, -1, 3)
+    broken = numbers.bound(found.attacked, 1, 3) if math.isfinite(found.attacked) else "none"
+    return f"{low:>10}  {broken:>10}  {found.seconds:7.1f}" + "  timed out" * found.timed_out
 
 
 def _fields(found: "Radius") -> dict[str, Any]:

@@ -80,7 +80,8 @@ class Block:
         """
         if self.family.dual != math.inf or self.generators.shape[1] < self.generators.shape[axis]:
             return self, 0.0
-        root, missed = ellipsoids.around_points(self.generators.movedim((1, axis), (-2, -1)))
+        pieces = _pieces(self.generators.movedim((1, axis), (-2, -1)), 0)
+        root, missed = map(torch.cat, zip(*map(ellipsoids.around_points, pieces), strict=True))
         block = replace(self, generators=root.movedim((-1, -2), (1, axis)))
         return block, inflate(missed.sum(0), len(missed)).movedim(-1, axis)
 
