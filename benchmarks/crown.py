@@ -5,8 +5,7 @@ tightest variant, and here each range is also met with its interval bound. Produ
 McCormick's planes, softmax takes `shi` or `lin`, and LayerNorm is a square, a mean, an inverse
 square root and a product. As in the paper, it runs in float32 and ignores rounding.
 
-Ranges have a leading axis of problems, so that a GPU can bound several regions at once. Weights
-are (problems, rows, *shape).
+Ranges have a leading axis of length 1, and weights one of rows.
 """
 
 import math
@@ -41,13 +40,19 @@ class Region:
 
 
 def _dot(weights: Tensor, values: Tensor) -> Tensor:
-    return (weights.flatten(2) @ values.flatten(1)[..., None])[..., 0]
+    return weights.flatten(1).mv(values.flatten())
 
 
 def _lines(below: tuple[Tensor, Tensor], above: tuple[Tensor, Tensor]) -> Rule:
+    """Weights that are equal along the last axis may have length 1 there."""
+    slope, change = above[0], below[0] - above[0]
+    intercepts = torch.stack([above[1], below[1] - above[1]])
+
     def rule(weights):
-        slope = weights * torch.where(weights > 0, below[0][:, None], above[0][:, None])
-        return (slope,), _dot(weights.relu(), below[1] - above[1]) + _dot(weights, above[1])
+        positive = weights.relu()
+        own, more = intercepts.sum(-1) if weights.shape[-1] == 1 else intercepts
+        offset = _dot(weights, own) + _dot(positive, more)
+        return ((weights * slope).addcmul_(positive, change),), offset
 
     return rule
 
@@ -57,21 +62,18 @@ def _chord(box: Interval, slope: Tensor, function: Callable) -> tuple[Tensor, Te
 
 
 class Crown:
-    def __init__(self, graph: Graph, centre: Tensor, regions: list[Region]) -> None:
+    def __init__(self, graph: Graph, centre: Tensor, region: Region) -> None:
         """`graph` and `centre`, (1, tokens, width), are float32."""
-        self.centre, self.regions = centre, regions
-        self.radii = centre.new_zeros(len(regions), 1, centre.shape[1])
-        for number, region in enumerate(regions):
-            self.radii[number, 0, list(region.tokens)] = region.radius
-        self.duals = centre.new_tensor([DUALS[region.norm] for region in regions])[:, None, None]
-        reach = self.radii[..., None]
+        self.centre, self.region = centre, region
+        reach = torch.zeros_like(centre)[None]
+        reach[..., list(region.tokens), :] = region.radius
         self.boxes = [Interval(centre - reach, centre + reach)]
         self.steps: list[tuple[tuple[int, ...], Rule]] = []
-        self.piece = 2**28 if centre.is_cuda else 2**19  # numbers in one batch of weights
+        self.piece = 2**28 if centre.is_cuda else 2**20  # numbers in one batch of weights
         values = [0]
         for node in graph.nodes:
             values.append(self._include(node.op, [values[source] for source in node.inputs]))
-        self.margins = self._range(values[-1]).lower.flatten(1).amin(1)
+        self.margin = float(self._range(values[-1]).lower.min())
 
     def _add(self, inputs: tuple[int, ...], rule: Rule, box: Interval) -> int:
         self.steps.append((inputs, rule))
@@ -88,14 +90,14 @@ class Crown:
 
     def _range(self, value: int) -> Interval:
         box = self.boxes[value]
-        problems, *shape = box.lower.shape
+        shape = box.lower.shape[1:]
         widest = max(known.lower.numel() for known in self.boxes)
         eye = torch.eye(math.prod(shape), device=self.centre.device)
         least = [
-            self._least(value, rows.reshape(-1, *shape).expand(problems, -1, *shape))
+            self._least(value, rows.reshape(-1, *shape))
             for rows in torch.cat([eye, -eye]).split(max(1, self.piece // widest))
         ]
-        lower, negated = (end.reshape(box.lower.shape) for end in torch.cat(least, 1).chunk(2, 1))
+        lower, negated = (end.reshape(box.lower.shape) for end in torch.cat(least).chunk(2))
         self.boxes[value] = box.meet(Interval(lower, -negated))
         return self.boxes[value]
 
@@ -107,12 +109,9 @@ class Crown:
             offset = offset + gained
             for source, slope in zip(inputs, slopes, strict=True):
                 pending[source] = pending[source] + slope if source in pending else slope
-        slope = pending[0][:, :, 0]
-        lengths = sum(
-            torch.linalg.vector_norm(slope, dual, -1) * (self.duals == dual)
-            for dual in {DUALS[region.norm] for region in self.regions}
-        )
-        return offset + slope.flatten(2) @ self.centre.flatten() - (lengths * self.radii).sum(-1)
+        moved = pending[0][:, 0, list(self.region.tokens)]
+        lengths = torch.linalg.vector_norm(moved, DUALS[self.region.norm], -1)
+        return offset + _dot(pending[0], self.centre) - self.region.radius * lengths.sum(-1)
 
     def _linear(self, op: ops.LinearOp, *inputs: int) -> int:
         boxes = [self.boxes[source] for source in inputs]
@@ -121,9 +120,7 @@ class Crown:
         bias = None if op.bias is None else op.bias.expand(middle.shape).contiguous()
 
         def rule(weights):
-            slopes = op.transpose(weights.flatten(0, 1))
-            offset = 0.0 if bias is None else _dot(weights, bias)
-            return tuple(slope.unflatten(0, weights.shape[:2]) for slope in slopes), offset
+            return op.transpose(weights), 0.0 if bias is None else _dot(weights, bias)
 
         return self._add(inputs, rule, Interval(middle - radius, middle + radius))
 
@@ -137,22 +134,16 @@ class Crown:
 
     def _softmax(self, op: ops.Softmax, source: int) -> int:
         box = cast(self._range(source), torch.float64)
-        ranges, names = ScoreRanges(box, op.keep), [region.softmax for region in self.regions]
+        ranges = ScoreRanges(box, op.keep)
         eye = torch.eye(ranges.keys).to(box.lower).expand(*box.lower.shape, -1)
-        found = {}
-        for name in set(names):
-            method = methods.relax(methods.parse_method(name), ranges)
-            below, above = method.lower(eye), -method.lower(-eye)
-            found[name] = below.slope, below.offset, above.slope, above.offset
-        low, low_offset, high, high_offset = (
-            torch.stack([found[name][part][n] for n, name in enumerate(names)]).float()
-            for part in range(4)
-        )
+        method = methods.relax(methods.parse_method(self.region.softmax), ranges)
+        below, above = cast((method.lower(eye), -method.lower(-eye)), torch.float32)
+        low, low_offset, high, high_offset = below.slope, below.offset, above.slope, above.offset
 
         def rule(weights):
             positive = weights.relu()
-            slope = torch.einsum("pr...j,p...jk->pr...k", positive, low - high)
-            slope = slope + torch.einsum("pr...j,p...jk->pr...k", weights, high)
+            slope = torch.einsum("r...j,p...jk->r...k", positive, low - high)
+            slope = slope + torch.einsum("r...j,p...jk->r...k", weights, high)
             return (slope,), _dot(positive, low_offset - high_offset) + _dot(weights, high_offset)
 
         return self._add((source,), rule, cast(probability_range(ranges), torch.float32))
@@ -163,9 +154,9 @@ class Crown:
         middle, radius = y.midpoint, (y.upper - y.lower) / 2
 
         def rule(weights):
-            on_x = torch.einsum("pr...ij,p...kj->pr...ik", weights, middle)
-            on_x = on_x - torch.einsum("pr...ij,p...kj->pr...ik", weights.abs(), radius)
-            on_y = torch.einsum("pr...ij,p...ik->pr...kj", weights, x.lower)
+            on_x = torch.einsum("r...ij,p...kj->r...ik", weights, middle)
+            on_x = on_x - torch.einsum("r...ij,p...kj->r...ik", weights.abs(), radius)
+            on_y = torch.einsum("r...ij,p...ik->r...kj", weights, x.lower)
             return (on_x, on_y), -_dot(on_x, x.lower)
 
         return self._add((left, right), rule, op.interval(x, y))
@@ -177,7 +168,8 @@ class Crown:
         squares = Interval(touch.new_zeros(()).clamp(x.lower, x.upper) ** 2, x.magnitude**2)
         rule = _lines((2 * touch, -(touch**2)), _chord(x, x.lower + x.upper, torch.square))
         last, size = self._add((source,), rule, squares), x.lower.shape[-1]
-        total = self._range(self._linear(ops.Sum(x.lower.dim() - 2, size), last))
+        sums = Interval(*(end.sum(-1, keepdim=True) for end in (squares.lower, squares.upper)))
+        total = self._range(self._add((last,), lambda weights: ((weights,), 0.0), sums))
 
         def scale(total):
             return (total / size + op.eps).rsqrt()
@@ -189,7 +181,7 @@ class Crown:
         factor = self._add((len(self.steps),), rule, s)
 
         def product(weights):
-            on_x = weights * torch.where(weights > 0, s.lower[:, None], s.upper[:, None])
-            return (on_x, (weights * x.lower[:, None]).sum(-1, keepdim=True)), -_dot(on_x, x.lower)
+            on_x = (weights * s.upper).addcmul_(weights.relu(), s.lower - s.upper)
+            return (on_x, (weights * x.lower).sum(-1, keepdim=True)), -_dot(on_x, x.lower)
 
         return self._add((source, factor), product, ops.Multiply().interval(x, s))

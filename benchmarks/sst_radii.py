@@ -1,11 +1,12 @@
 """Certified and attacked radii of the models of sst_models.py, beside the baseline of crown.py.
 
-    python benchmarks/sst_radii.py DATA --device cuda --jobs 8 --together
-    python benchmarks/sst_radii.py DATA --sentences 1           # like-for-like times on one core
+    python benchmarks/sst_radii.py DATA --depths 1
+    python benchmarks/sst_radii.py DATA --methods tightmax
+    python benchmarks/sst_radii.py DATA --methods baseline --warm
 
 It takes the first test sentences of at most 16 words that each model gets right, and moves one or
-two words, drawn with a fixed seed. Both methods use the same root finder. The baseline's radius is
-that of the better of `shi` and `lin`, and its time that of the quicker.
+two words, drawn with a fixed seed. Both methods use the same root finder, unless `--warm` gives the
+baseline a guess from earlier rows. That halves its time, which is hours on the deep models.
 """
 
 import json
@@ -14,11 +15,12 @@ import multiprocessing
 import random
 import statistics
 import time
-from concurrent.futures import ProcessPoolExecutor
-from functools import partial
+from concurrent.futures import ProcessPoolExecutor, as_completed
 from itertools import product
+from pathlib import Path
 
 import crown
+import numpy as np
 import sst_models
 import torch
 
@@ -58,41 +60,84 @@ def ours(net, label, asked, args) -> list[dict]:
     return rows
 
 
+class Steps:
+    """A search from a good guess, in steps of 5% that double. It ends within one step."""
+
+    def __init__(self, guess: float) -> None:
+        self.radius, self.safe, self.unsafe, self.outcomes = guess, 0.0, math.inf, []
+
+    @property
+    def is_open(self) -> bool:
+        return self.unsafe > 1.0501 * self.safe
+
+    def record(self, margin: float) -> None:
+        self.outcomes.append(margin > 0)
+        step = 1.05 ** (2 ** max(len(self.outcomes) - 2, 0))
+        if margin > 0:
+            self.safe = self.radius
+            self.radius = min(self.safe * step, math.sqrt(self.safe * self.unsafe))
+        else:
+            self.unsafe = self.radius
+            self.radius = max(self.unsafe / step, math.sqrt(self.safe * self.unsafe))
+
+
 @torch.no_grad()
-def baseline(net, label, asked, args) -> list[dict]:
-    searches = {}
-    for cell in asked:
+def baseline(net, label, asked, args, guesses: list[float] | None) -> list[dict]:
+    """Its radius is the middle of the last bracket, and its time that of `shi` alone."""
+    rows, correction = [], 1.0
+    for number, cell in enumerate(asked):
         search = search_for(net, label, *cell, args)
-        for name in ("shi", "lin"):
-            searches[*cell, name] = search.bracket(0.02)
-            searches[*cell, name].radius /= 4  # nearer to its usual result, so it wastes no passes
-    graph, centre = cast((search.problem.graph, net.example), torch.float32, args.device)
-    seconds = dict.fromkeys(searches, 0.0)
-    while waiting := [key for key, search in searches.items() if search.is_open]:
-        keys, started = waiting if args.together else waiting[:1], time.perf_counter()
-        regions = [crown.Region(*key[:2], searches[key].radius, key[2]) for key in keys]
-        margins = crown.Crown(graph, centre, regions).margins.tolist()
-        for key, found in zip(keys, margins, strict=True):
-            searches[key].record(found)
-            seconds[key] += (time.perf_counter() - started) / len(keys)
-    return [
-        {
-            "radius": max(searches[*cell, name].safe for name in ("shi", "lin")),
-            "seconds": min(seconds[*cell, name] for name in ("shi", "lin")),
-            "passes": min(len(searches[*cell, name].outcomes) for name in ("shi", "lin")),
-        }
-        for cell in asked
-    ]
+        graph, centre = cast((search.problem.graph, net.example), torch.float32, args.device)
+
+        def margin(radius, softmax, graph=graph, centre=centre, cell=cell):
+            return crown.Crown(graph, centre, crown.Region(*cell, radius, softmax)).margin
+
+        bracket, started = search.bracket(0.02), time.perf_counter()
+        bracket.radius /= 4  # nearer to its usual result, so it wastes no passes
+        bracket = Steps(correction * guesses[number]) if guesses else bracket
+        while bracket.is_open:
+            bracket.record(margin(bracket.radius, "shi"))
+        rows.append({"seconds": time.perf_counter() - started, "passes": len(bracket.outcomes)})
+        rival = Steps(bracket.unsafe)
+        rival.record(margin(rival.radius, "lin"))
+        while rival.safe and rival.is_open:
+            rival.record(margin(rival.radius, "lin"))
+        best = rival if rival.safe else bracket
+        radius = math.sqrt(best.safe * best.unsafe)
+        rows[-1] |= {"radius": radius, "softmax": "lin" if rival.safe else "shi"}
+        correction = radius / guesses[number] if guesses else 1.0
+    return rows
+
+
+def guessed(rows: list[dict], depth: int, number: int) -> list[float] | None:
+    """The baseline's radii for a sentence: ours, scaled as in the sentences that it has done."""
+    radii = {}
+    for row in rows:
+        if row["depth"] == depth:
+            radii.setdefault((row["method"], row["sentence"]), []).append(row["radius"])
+    done = [n for method, n in radii if method == "baseline" and ("tightmax", n) in radii]
+    if not done or ("tightmax", number) not in radii:
+        return None
+    shares = [np.divide(radii["baseline", n], radii["tightmax", n]) for n in done]
+    return (np.median(shares, 0) * radii["tightmax", number]).tolist()
+
+
+def read_rows(path: Path) -> list[dict]:
+    return [json.loads(line) for line in path.read_text().splitlines()]
 
 
 def run(task: tuple, args) -> list[dict]:
-    method, args.depth, vocabulary, number, words, label = task
+    method, depth, vocabulary, number, words, label = task
     torch.set_num_threads(1)
     ids = torch.tensor([words])
-    net = tm.load(sst_models.trained(args.out, vocabulary, args.depth), ids)
+    net = tm.load(sst_models.trained(args.out, vocabulary, depth), ids)
     asked = cells(ids, number)
-    rows = (ours if method == "tightmax" else baseline)(net, label, asked, args)
-    common = {"method": method, "depth": args.depth, "sentence": number}
+    if method == "tightmax":
+        rows = ours(net, label, asked, args)
+    else:
+        guesses = guessed(read_rows(args.out / args.results), depth, number) if args.warm else None
+        rows = baseline(net, label, asked, args, guesses)
+    common = {"method": method, "depth": depth, "sentence": number}
     return [
         {**common, "words": len(tokens), "norm": f"{norm:g}", **row}
         for (tokens, norm), row in zip(asked, rows, strict=True)
@@ -143,16 +188,17 @@ def main() -> None:
     add("--sentences", type=int, default=20)
     add("--methods", nargs="*", choices=METHODS, default=METHODS, help="none: only tabulate")
     add("--jobs", type=int, default=1, help="worker processes")
-    add("--together", action="store_true", help="batch the baseline's 12 searches of a sentence")
+    add("--warm", action="store_true", help="start the baseline's searches from a guess")
     add("--results", default="sst-radii.jsonl", help="a file in --out; a rerun resumes from it")
     args = parser.parse_args()
     path = args.out / args.results
     with path.open("a") as file:
-        rows = [json.loads(line) for line in path.read_text().splitlines()]
+        rows = read_rows(path)
         done = {(row["method"], row["depth"], row["sentence"]) for row in rows}
         waiting = [task for task in tasks(args) if (task[0], task[1], task[3]) not in done]
         with ProcessPoolExecutor(args.jobs, multiprocessing.get_context("spawn")) as pool:
-            for found in pool.map(partial(run, args=args), waiting):
+            for future in as_completed([pool.submit(run, task, args) for task in waiting]):
+                found = future.result()
                 print(*map(json.dumps, found), sep="\n", file=file, flush=True)
                 rows += found
     names = "method", "depth", "words", "norm", "sentence"
