@@ -20,7 +20,7 @@ from tightmax.search.problem import Progress
 
 MAX_FREE_INPUTS = 16
 # The work of one batch, and the most for one box of a batch: rows times entries.
-BATCH, MAX_BATCHED_WORK = 2**23, 2**20
+BATCH, MAX_BATCHED_WORK = 2**23, 2**22
 
 
 def free_entries(region: InputSet) -> Tensor:
