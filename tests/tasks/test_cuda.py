@@ -1,0 +1,80 @@
+"""The same calls on a GPU. They are skipped without one."""
+
+import math
+
+import numpy as np
+import pytest
+import torch
+from soundness.trials import run_trial
+
+import tightmax as tm
+from tightmax.tasks import demo
+
+pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="there is no GPU")
+DEVICE = "cuda"
+
+
+@pytest.fixture(scope="module")
+def digits():
+    net, (image, label) = tm.load(demo.MODEL), demo.example()
+    return net, image.reshape(net.input_shape), label
+
+
+def around(image, radius):
+    return tm.Ball(image, radius, norm=math.inf, clip=(0, 1))
+
+
+@pytest.mark.parametrize(("radius", "verdict"), [(0.05, "proved"), (0.25, "refuted")])
+def test_verdicts(digits, radius, verdict):
+    net, image, label = digits
+    result = tm.verify(net, around(image, radius), label, device=DEVICE)
+    assert result.verdict == verdict, result.reason
+
+
+@pytest.mark.parametrize("effort", range(4))
+def test_bounds_agree_with_the_cpu(digits, effort):
+    net, image, _ = digits
+    ours, usual = (
+        tm.bounds(net, around(image, 0.02), effort=effort, device=device)
+        for device in (DEVICE, "cpu")
+    )
+    assert np.allclose([ours.lower, ours.upper], [usual.lower, usual.upper], atol=0.02)
+
+
+@pytest.mark.parametrize("norm", [1, 2, math.inf])
+def test_radii_agree_with_the_cpu(digits, norm):
+    net, image, _ = digits
+    ours, usual = (
+        tm.certified_radius(net, image, norm, axis=None, device=device)
+        for device in (DEVICE, "cpu")
+    )
+    assert ours.certified == pytest.approx(usual.certified, rel=0.05)
+    assert ours.certified < ours.attacked < math.inf
+
+
+@pytest.mark.parametrize("score", ["nll", "brier"])
+def test_scores(digits, score):
+    net, image, label = digits
+    data = image[None], [label]
+    found = tm.certify([net, net], data, 0.02, score=score, timeout=20, device=DEVICE)
+    assert not found.items[0].error
+    assert found.clean < found.attacked <= found.certified < 3 * found.attacked
+
+
+@pytest.mark.parametrize("first", range(0, 200, 50))
+def test_no_false_claim_is_proved_and_no_bound_misses(first):
+    outcomes = {seed: run_trial(seed, DEVICE) for seed in range(first, first + 50)}
+    assert {seed: found.faults for seed, found in outcomes.items() if found.faults} == {}
+    assert {seed: found.crash for seed, found in outcomes.items() if found.crash} == {}
+
+
+def test_maps_and_their_gradients_agree_with_the_cpu():
+    scores = torch.randn(8, 50, dtype=torch.float64, generator=torch.Generator().manual_seed(0))
+    for function in (tm.softmax, tm.log_softmax, tm.sparsemax, tm.entmax, tm.stablemax):
+        found = []
+        for device in (DEVICE, "cpu"):
+            x = scores.to(device, copy=True).requires_grad_()
+            y = function(x)
+            assert y.device == x.device
+            found.append(torch.cat([y, *torch.autograd.grad(y.square().sum(), x)]).cpu())
+        torch.testing.assert_close(*found)
