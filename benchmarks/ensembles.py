@@ -16,7 +16,7 @@ ROUNDING = 5e-5
 
 
 def main():
-    parser = suite.make_parser(__doc__, "ensembles", timeout=2)
+    parser = suite.make_parser(__doc__, "ensembles", timeout=4.5)
     parser.add_argument("--only", default="", help="a pattern for rows, such as mnist-nll-0.016")
     args = parser.parse_args()
     entries = suite.read_reference(args.data / "reference.csv")

@@ -73,13 +73,13 @@ class Block:
             total = total + norms.sum(0)
         return total
 
-    def rounded(self, axis: int) -> tuple["Block", Tensor | float]:
+    def rounded(self, axis: int) -> tuple["Block", Tensor]:
         """A block whose ℓ2 balls hold each row of this one, to within the error returned.
 
         An ℓ1 ball has only its vertices to cover, which takes far less than the ℓ2 ball around it.
         """
         if self.family.dual != math.inf or self.generators.shape[1] < self.generators.shape[axis]:
-            return self, 0.0
+            return self, self.generators.new_zeros(())
         pieces = _pieces(self.generators.movedim((1, axis), (-2, -1)), 0)
         root, missed = map(torch.cat, zip(*map(ellipsoids.around_points, pieces), strict=True))
         block = replace(self, generators=root.movedim((-1, -2), (1, axis)))

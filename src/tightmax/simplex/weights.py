@@ -125,7 +125,7 @@ def spherical(eps: Any) -> Weight:
         return 2 * _log_or_mask(length, xp)
 
     # With a smaller eps, a square that underflows could matter.
-    build = _polynomial if eps > 1e-30 else Weight
+    build = _polynomial if float(eps) > 1e-30 else Weight
     return build(log, lambda x, xp: xp.square(x) + float(eps))
 
 
