@@ -58,7 +58,7 @@ def test_scores(digits, score):
     data = image[None], [label]
     found = tm.certify([net, net], data, 0.02, score=score, timeout=20, device=DEVICE)
     assert not found.items[0].error
-    assert found.clean < found.attacked <= found.certified < 3 * found.attacked
+    assert found.clean < found.attacked <= found.certified < found.attacked + 0.01
 
 
 @pytest.mark.parametrize("first", range(0, 200, 50))
