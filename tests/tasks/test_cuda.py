@@ -6,22 +6,12 @@ import numpy as np
 import pytest
 import torch
 from soundness.trials import run_trial
+from tasks.images import around
 
 import tightmax as tm
-from tightmax.tasks import demo
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="there is no GPU")
 DEVICE = "cuda"
-
-
-@pytest.fixture(scope="module")
-def digits():
-    net, (image, label) = tm.load(demo.MODEL), demo.example()
-    return net, image.reshape(net.input_shape), label
-
-
-def around(image, radius):
-    return tm.Ball(image, radius, norm=math.inf, clip=(0, 1))
 
 
 @pytest.mark.parametrize(("radius", "verdict"), [(0.05, "proved"), (0.25, "refuted")])

@@ -5,23 +5,13 @@ import math
 import numpy as np
 import pytest
 import torch
+from tasks.images import around
 from tiny_files import write_model, write_query
 
 import tightmax as tm
-from tightmax.tasks import demo
 from tightmax.tasks.diagnosis import diagnose
 
 MIXING = [[2, 0, -1], [0, 1, 1]]
-
-
-@pytest.fixture(scope="module")
-def digits():
-    net, (image, label) = tm.load(demo.MODEL), demo.example()
-    return net, image.reshape(net.input_shape), label
-
-
-def around(image, radius):
-    return tm.Ball(image, radius, norm=math.inf, clip=(0, 1))
 
 
 @pytest.mark.parametrize("head", [[], ["Softmax"], ["LogSoftmax"]])
