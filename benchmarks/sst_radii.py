@@ -84,24 +84,28 @@ class Steps:
 @torch.no_grad()
 def baseline(net, label, asked, args, guesses: list[float] | None) -> list[dict]:
     """Its radius is the middle of the last bracket, and its time that of `shi` alone."""
+    graph = search_for(net, label, *asked[0], args).problem.graph  # the same for every cell
+    graph, centre = cast((graph, net.example), torch.float32, args.device)
+
+    def step(bracket, cell, softmax):
+        region = crown.Region(*cell, bracket.radius, softmax)
+        bracket.record(crown.Crown(graph, centre, region).margin)
+
     rows, correction = [], 1.0
     for number, cell in enumerate(asked):
-        search = search_for(net, label, *cell, args)
-        graph, centre = cast((search.problem.graph, net.example), torch.float32, args.device)
-
-        def margin(radius, softmax, graph=graph, centre=centre, cell=cell):
-            return crown.Crown(graph, centre, crown.Region(*cell, radius, softmax)).margin
-
-        bracket, started = search.bracket(0.02), time.perf_counter()
-        bracket.radius /= 4  # nearer to its usual result, so it wastes no passes
-        bracket = Steps(correction * guesses[number]) if guesses else bracket
+        if guesses:
+            bracket = Steps(correction * guesses[number])
+        else:
+            bracket = search_for(net, label, *cell, args).bracket(0.02)
+            bracket.radius /= 4  # nearer to its usual result, so it wastes no passes
+        started = time.perf_counter()
         while bracket.is_open:
-            bracket.record(margin(bracket.radius, "shi"))
+            step(bracket, cell, "shi")
         rows.append({"seconds": time.perf_counter() - started, "passes": len(bracket.outcomes)})
         rival = Steps(bracket.unsafe)
-        rival.record(margin(rival.radius, "lin"))
+        step(rival, cell, "lin")
         while rival.safe and rival.is_open:
-            rival.record(margin(rival.radius, "lin"))
+            step(rival, cell, "lin")
         best = rival if rival.safe else bracket
         radius = math.sqrt(best.safe * best.unsafe)
         rows[-1] |= {"radius": radius, "softmax": "lin" if rival.safe else "shi"}
