@@ -1,7 +1,9 @@
-# Each target sets up what it needs in .venv. Choose the interpreter with `make PYTHON=python3.13`.
-PYTHON ?= python3
+# Each target sets up what it needs in .venv, on the Python that .python-version names. uv finds
+# that Python or downloads it. Choose the interpreter yourself with `make PYTHON=/path/to/python`.
+VERSION := $(shell cat .python-version)
 BIN := .venv/bin
-INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check -c constraints.txt
+INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check --upgrade
+UV := $(or $(shell command -v uv),.uv/bin/uv)
 
 .PHONY: demo test lint dev
 
@@ -19,15 +21,22 @@ lint: dev
 
 dev: .venv/.installed-dev
 
-$(BIN)/python:
-	$(PYTHON) -m venv .venv
+.uv/bin/uv:
+	python3 -m venv --clear .uv
+	.uv/bin/python -m pip install --quiet --disable-pip-version-check uv
 
-.venv/.installed: pyproject.toml constraints.txt | $(BIN)/python
+# The packages come through pip, which knows the user's mirrors and certificates.
+.venv/.python-$(VERSION): | $(UV)
+	$(UV) venv --quiet --clear $(if $(PYTHON),--python $(PYTHON)) .venv
+	$(BIN)/python -m ensurepip --default-pip > /dev/null
+	@touch $@
+
+.venv/.installed: pyproject.toml .venv/.python-$(VERSION)
 	@echo "Installing tightmax into .venv. The first time takes a few minutes."
 	$(INSTALL) -e .
 	@touch $@
 
-.venv/.installed-dev: pyproject.toml constraints.txt | $(BIN)/python
+.venv/.installed-dev: pyproject.toml .venv/.python-$(VERSION)
 	@echo "Installing tightmax and its test tools into .venv. The first time takes a few minutes."
 	$(INSTALL) -e ".[dev]"
 	@touch .venv/.installed $@

@@ -12,17 +12,11 @@ jobs:
   check:
     runs-on: ubuntu-latest
     timeout-minutes: 45
-    strategy:
-      fail-fast: false
-      matrix:
-        python: ["3.11", "3.13"]
     steps:
       - uses: actions/checkout@v4
       - uses: actions/setup-python@v5
         with:
-          python-version: ${{ matrix.python }}
+          python-version-file: .python-version
           cache: pip
-          cache-dependency-path: |
-            pyproject.toml
-            constraints.txt
+          cache-dependency-path: pyproject.toml
       - run: .ci/run

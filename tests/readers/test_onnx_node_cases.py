@@ -2,7 +2,6 @@
 
 import warnings
 from collections import defaultdict
-from pathlib import Path
 
 import numpy as np
 import onnx
@@ -47,18 +46,11 @@ def cases():
         everything = load_model_tests(kind="node")
     by_operator = defaultdict(list)
     for case in everything:
-        model = case.model = case.model or onnx.load(f"{case.model_dir}/model.onnx")
+        model = case.model
         values = [*model.graph.input, *model.graph.output]
         if len(model.graph.node) == 1 and all(x.type.HasField("tensor_type") for x in values):
-            case.data_sets = case.data_sets or [stored_data(case.model_dir)]
             by_operator[model.graph.node[0].op_type].append(case)
     return by_operator
-
-
-def stored_data(folder):
-    """Earlier releases of onnx keep a case's inputs and outputs in files."""
-    files = (Path(folder).glob(f"test_data_set_0/{side}_*.pb") for side in ("input", "output"))
-    return [[onnx.load_tensor(path) for path in sorted(paths)] for paths in files]
 
 
 def as_array(x):
@@ -130,7 +122,7 @@ def is_valid(case, opset):
     model = prepared(case, opset)[0]
     try:
         onnx.checker.check_model(model, full_check=True)
-    except (onnx.checker.ValidationError, onnx.shape_inference.InferenceError):
+    except onnx.checker.ValidationError, onnx.shape_inference.InferenceError:
         return False
     return True
 
@@ -138,8 +130,6 @@ def is_valid(case, opset):
 @pytest.mark.filterwarnings("ignore:.*reference evaluator")
 @pytest.mark.parametrize("operator", sorted(set(operator_names()) - SEQUENCES))
 def test_cases_match_and_are_enclosed(operator, cases, tmp_path):
-    if not onnx.defs.has(operator):
-        pytest.skip("this release of onnx is older than the operator")
     versions = {
         max(schema.since_version, OPSETS[0])
         for schema in onnx.defs.get_all_schemas_with_history()

@@ -70,7 +70,7 @@ def explain(
     print_steps(explanation, top)
 
 
-def _read(words: list[str], file: Path | None) -> "ScoreList":
+def _read(words: list[str], file: Path | None) -> ScoreList:
     from tightmax.readers.score_lists import MAX_BYTES, parse_scores, read_scores
 
     for word in words:
@@ -121,7 +121,7 @@ def _labels(text: str) -> list[str]:
     return [cell.strip() for cell in cells] if len(cells) > 1 else text.split()
 
 
-def _fields(e: "Explanation") -> dict[str, Any]:
+def _fields(e: Explanation) -> dict[str, Any]:
     import numpy as np
 
     with np.errstate(over="ignore"):

@@ -130,13 +130,13 @@ def _of_input(
 _HEADER = f"{'certified':>10}  {'attacked':>10}  {'seconds':>7}"
 
 
-def _cells(found: "Radius") -> str:
+def _cells(found: Radius) -> str:
     """Each radius is rounded away from the true one."""
     low = numbers.bound(found.certified, -1, 3)
     broken = numbers.bound(found.attacked, 1, 3) if math.isfinite(found.attacked) else "none"
     return f"{low:>10}  {broken:>10}  {found.seconds:7.1f}" + "  timed out" * found.timed_out
 
 
-def _fields(found: "Radius") -> dict[str, Any]:
+def _fields(found: Radius) -> dict[str, Any]:
     names = "certified", "attacked", "passes", "seconds", "timed_out"
     return {name: getattr(found, name) for name in names}

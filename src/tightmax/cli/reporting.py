@@ -54,7 +54,7 @@ def ball_words(norm: float, clip: tuple[float, float] | None) -> str:
 def write_radii(
     path: Path,
     net: Any,
-    found: Mapping[str, tuple["Radius", "Ball"]],
+    found: Mapping[str, tuple[Radius, Ball]],
     facts: Mapping[str, object],
     options: Options,
 ) -> None:

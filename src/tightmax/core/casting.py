@@ -1,15 +1,13 @@
 """Copies of frozen values in another float type or on another device."""
 
 import dataclasses
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 from torch import Tensor
 
-T = TypeVar("T")
 
-
-def cast(value: T, dtype: torch.dtype | None = None, device: str | None = None) -> T:
+def cast[T](value: T, dtype: torch.dtype | None = None, device: str | None = None) -> T:
     """`value` with every tensor in it, through tuples, dicts and dataclasses, converted.
 
     Only floating tensors take `dtype`, and those are cut loose from autograd: a narrower copy

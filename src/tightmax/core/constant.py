@@ -20,7 +20,7 @@ class Constant:
     error: Tensor | None = None
 
     @classmethod
-    def within(cls, bounds: Interval) -> "Constant":
+    def within(cls, bounds: Interval) -> Constant:
         centre = bounds.midpoint
         return cls(centre, bounds.reach(centre))
 

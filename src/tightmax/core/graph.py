@@ -45,7 +45,7 @@ class Graph:
     def shape_of(self, value: int) -> Shape:
         return self.nodes[value - 1].shape if value else self.input_shape
 
-    def then(self, op: Operator, shape: Shape, name: str) -> "Graph":
+    def then(self, op: Operator, shape: Shape, name: str) -> Graph:
         """This graph with one more operator on its output."""
         node = Node(op, (len(self.nodes),), shape, name)
         return Graph(self.input_shape, (*self.nodes, node))

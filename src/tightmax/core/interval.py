@@ -16,7 +16,7 @@ class Interval:
     upper: Tensor
 
     @classmethod
-    def around(cls, centre: Tensor, radius: Tensor) -> "Interval":
+    def around(cls, centre: Tensor, radius: Tensor) -> Interval:
         radius = radius + 0 * centre.detach()  # a centre that overflowed says nothing
         return cls(round_down(centre - radius), round_up(centre + radius))
 
@@ -32,9 +32,9 @@ class Interval:
         """Upper bound on the distance from `centre` to any value."""
         return inflate(torch.maximum(self.upper - centre, centre - self.lower))
 
-    def minus(self, centre: Tensor) -> "Interval":
+    def minus(self, centre: Tensor) -> Interval:
         return Interval(round_down(self.lower - centre), round_up(self.upper - centre))
 
-    def meet(self, other: "Interval") -> "Interval":
+    def meet(self, other: Interval) -> Interval:
         """Intersection of two valid ranges. A NaN says nothing, so the other range stands."""
         return Interval(torch.fmax(self.lower, other.lower), torch.fmin(self.upper, other.upper))

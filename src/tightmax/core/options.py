@@ -33,7 +33,7 @@ class Deadline:
     moment: float = math.inf
 
     @classmethod
-    def after(cls, seconds: float | None) -> "Deadline":
+    def after(cls, seconds: float | None) -> Deadline:
         if seconds is None:
             return cls()
         if not seconds >= 0:
@@ -44,11 +44,11 @@ class Deadline:
     def remaining(self) -> float:
         return self.moment - time.monotonic()
 
-    def share(self, fraction: float) -> "Deadline":
+    def share(self, fraction: float) -> Deadline:
         """An earlier deadline that leaves the rest of the time for other work."""
         return Deadline(time.monotonic() + fraction * self.remaining)
 
-    def within(self, seconds: float) -> "Deadline":
+    def within(self, seconds: float) -> Deadline:
         """This deadline, or one that many seconds from now if that is sooner."""
         return Deadline(min(self.moment, time.monotonic() + seconds))
 

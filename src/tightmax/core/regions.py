@@ -130,7 +130,7 @@ class Ball:
             lower, upper = (
                 as_numbers(end, "clip", False).expand(x.shape) for end in self.clip or ()
             )
-        except (TypeError, ValueError, RuntimeError):
+        except TypeError, ValueError, RuntimeError:
             raise InputError("clip must be a lower and an upper limit, such as (0, 1)") from None
         if ((x < lower) | (x > upper)).any():
             span = f"{x.min():g} to {x.max():g}"

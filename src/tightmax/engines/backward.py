@@ -28,7 +28,7 @@ class Transposed(Relaxation):
     error: Tensor | None
 
     @classmethod
-    def of(cls, op: LinearOp, error: Tensor | None) -> "Transposed":
+    def of(cls, op: LinearOp, error: Tensor | None) -> Transposed:
         if op.bias is None:
             return cls(op, None, error)
         assert error is not None

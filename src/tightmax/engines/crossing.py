@@ -26,7 +26,7 @@ class Crossing:
     by_column: bool
 
     @classmethod
-    def of(cls, linear: LinearOp, labels: Tensor) -> "Crossing | None":
+    def of(cls, linear: LinearOp, labels: Tensor) -> Crossing | None:
         if not isinstance(linear, Contraction) or linear.letters != LEFT_PRODUCT:
             return None
         if (labels == labels[..., :1, :]).all():

@@ -48,7 +48,7 @@ class Block:
     def batch(self) -> Tensor:
         return self.generators.flatten(0, 1)
 
-    def with_batch(self, batch: Tensor) -> "Block":
+    def with_batch(self, batch: Tensor) -> Block:
         return replace(self, generators=batch.unflatten(0, self.generators.shape[:2]))
 
     def factors(self, labels: Tensor) -> tuple[Tensor, Tensor]:
@@ -73,7 +73,7 @@ class Block:
             total = total + norms.sum(0)
         return total
 
-    def rounded(self, axis: int) -> tuple["Block", Tensor]:
+    def rounded(self, axis: int) -> tuple[Block, Tensor]:
         """A block whose ℓ2 balls hold each row of this one, to within the error returned.
 
         An ℓ1 ball has only its vertices to cover, which takes far less than the ℓ2 ball around it.

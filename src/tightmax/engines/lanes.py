@@ -27,7 +27,7 @@ class Lanes:
     widest_ahead: tuple[int, ...]  # most entries alive at once, up to the next cut
 
     @classmethod
-    def of(cls, graph: Graph, device: torch.device) -> "Lanes":
+    def of(cls, graph: Graph, device: torch.device) -> Lanes:
         labels: list[Tensor] = [_rows(graph.input_shape, device)]
         kept: list[tuple[bool, ...]] = [()]
         unmixed = [True]

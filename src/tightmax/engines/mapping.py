@@ -35,7 +35,7 @@ class Image:
         kept: Sequence[bool],
         labels: Tensor,
         room: int,
-    ) -> "Image":
+    ) -> Image:
         """A packed family stays so if every edge that carries it keeps its lanes.
 
         Otherwise it is unpacked or, if that would pass `room`, loses its symbols on those edges.

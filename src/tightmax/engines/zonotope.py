@@ -70,19 +70,19 @@ class Zonotope:
         is_hull = block.family.dual == math.inf and len(block.generators) == 1
         return (block.batch, self.loose) if is_hull else None
 
-    def _in_rows(self, axis: int) -> "Zonotope":
+    def _in_rows(self, axis: int) -> Zonotope:
         """Without packed blocks if a row along `axis` crosses lanes."""
         packed = [block for block in self.blocks if block.packed]
         if not packed or (self.labels == self.labels.narrow(axis, 0, 1)).all():
             return self
         return self.loosened(packed)
 
-    def loosened(self, blocks: list[Block]) -> "Zonotope":
+    def loosened(self, blocks: list[Block]) -> Zonotope:
         """With these blocks folded into the loose error."""
         rest = tuple(block for block in self.blocks if block not in blocks)
         return replace(self, blocks=rest, loose=self._summed(blocks, self.loose))
 
-    def with_spread(self, spread: Spread, room: int, of_input: bool = False) -> "Zonotope":
+    def with_spread(self, spread: Spread, room: int, of_input: bool = False) -> Zonotope:
         """Plus an error with symbols of its own, or loose if they do not fit."""
         radius = spread.radius
         rows = torch.arange(radius[..., 0].numel(), device=radius.device)
@@ -97,7 +97,7 @@ class Zonotope:
         loose = inflate(self.loose + torch.where(used, 0.0, radius))
         return replace(grown, blocks=(*self.blocks, block), loose=loose)
 
-    def promoted(self, room: int) -> "Zonotope":
+    def promoted(self, room: int) -> Zonotope:
         """With a symbol for each loose error that matters, the largest first if room is short."""
         loose, extent = self.loose.detach(), self.extent.detach()
         chosen = (loose > NEGLIGIBLE * (extent + extent.mean())) & (
@@ -114,7 +114,7 @@ class Zonotope:
             chosen &= loose > loose[chosen].median()
         return self
 
-    def merged(self, blocks: list[Block], room: int, of_input: bool) -> "Zonotope":
+    def merged(self, blocks: list[Block], room: int, of_input: bool) -> Zonotope:
         """With these blocks and the loose error replaced by one ellipsoid for each row."""
         factor = replace(self, blocks=tuple(blocks)).ellipsoid()
         rest = tuple(block for block in self.blocks if block not in blocks)
@@ -124,7 +124,7 @@ class Zonotope:
         )
         return bare.with_spread(Spread(factor.movedim(-1, 0), 2), room, of_input)
 
-    def reset(self, chosen: Tensor) -> "Zonotope":
+    def reset(self, chosen: Tensor) -> Zonotope:
         """With the chosen entries replaced by their known range."""
         middle = self.known.midpoint
         radius = self.known.reach(middle)

@@ -38,7 +38,7 @@ class Fan:
         )
         return slope, intercept
 
-    def widened(self, box: Interval, direction: int, steps: int) -> "Fan":
+    def widened(self, box: Interval, direction: int, steps: int) -> Fan:
         """Moved outward by the rounding of a blend, a product and a sum of `steps` terms."""
         sizes = (self.intercept.abs() + self.slope.abs() * box.magnitude).amax(0)
         return Fan(self.slope, self.intercept + direction * (gamma(steps + 8) * sizes + TINY))

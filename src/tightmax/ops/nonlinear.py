@@ -132,7 +132,7 @@ class Linearisation(Relaxation):
         tangents: tuple[LinearOp, ...],
         error: Tensor,
         spreads: tuple[Spread, ...] = (),
-    ) -> "Linearisation":
+    ) -> Linearisation:
         """Adds all rounding, and allows the centre a few roundings of its own size."""
         intercept, sizes = centre, centre.abs() + error + sum(s.radius for s in spreads)
         for tangent, ranges in zip(tangents, inputs, strict=True):
@@ -174,7 +174,7 @@ class Flat(Relaxation):
     origins: tuple[Tensor, ...]  # a zero tensor shaped like each input
 
     @classmethod
-    def of(cls, inputs: Sequence[Ranges], box: Interval) -> "Flat":
+    def of(cls, inputs: Sequence[Ranges], box: Interval) -> Flat:
         centre = box.midpoint
         radius = box.reach(centre) + gamma(centre.numel()) * box.magnitude
         return cls(centre, radius, tuple(torch.zeros_like(ranges.centre) for ranges in inputs))

@@ -67,7 +67,7 @@ class _Slices:
         return torch.maximum(self.z[0], -self.z[1]).clamp(0, _LONG)
 
     @classmethod
-    def of(cls, x: Ranges) -> "_Slices":
+    def of(cls, x: Ranges) -> _Slices:
         factor, noise = x.ellipsoid(), gamma(4 * x.centre.shape[-1] + 16)
         unit, length = _direction(x.centre)
         along = (unit[..., None, :] @ factor)[..., 0, :]

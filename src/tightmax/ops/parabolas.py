@@ -25,7 +25,7 @@ class Parabola:
     error: Tensor
 
     @classmethod
-    def of(cls, curve: Curve, centre: Tensor, box: Interval) -> "Parabola":
+    def of(cls, curve: Curve, centre: Tensor, box: Interval) -> Parabola:
         """Through four Chebyshev points.
 
         On two cells of width `h`, a function is at most 5/4 of the largest of its three samples,

@@ -32,7 +32,7 @@ class Contraction(LinearOp):
     letters: tuple[str, str, str]
 
     @classmethod
-    def of_rows(cls, matrix: Tensor) -> "Contraction":
+    def of_rows(cls, matrix: Tensor) -> Contraction:
         """Each row (..., n) times a matrix (..., m, n) of its own."""
         return cls(matrix, ("n", "mn", "m"))
 

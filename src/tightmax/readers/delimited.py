@@ -36,7 +36,7 @@ class Table:
     delimiter: str
 
     @classmethod
-    def read(cls, path: PathLike) -> "Table":
+    def read(cls, path: PathLike) -> Table:
         lines = _read_lines(path)
         last = next((line.strip() for line in reversed(lines) if line.strip(" \t;,")), "")
         delimiter = next((mark for mark in "\t;," if mark in last), ",")

@@ -21,9 +21,9 @@ class LoadedNetwork(Network):
     """`example` is the perturbed input's value in the example: for token ids, their embeddings."""
 
     example: Tensor | None
-    rebuild: Callable[[Any], "LoadedNetwork"]
+    rebuild: Callable[[Any], LoadedNetwork]
 
-    def refresh(self, example_input: Any = None) -> "LoadedNetwork":
+    def refresh(self, example_input: Any = None) -> LoadedNetwork:
         """The network of the model's present weights, without exporting the model again.
 
         `example_input`, of the same shapes as before, gives the fixed inputs new values.
@@ -36,7 +36,7 @@ def as_tensor(value: Any, name: str) -> Tensor:
         return value
     try:
         return torch.from_numpy(np.array(value))
-    except (TypeError, ValueError):
+    except TypeError, ValueError:
         raise InputError(f"the example of input {name!r} is not an array of numbers") from None
 
 

@@ -16,7 +16,7 @@ def load(
     perturb: str | int | None = None,
     output: str | int | None = None,
     trainable: bool = False,
-) -> "LoadedNetwork":
+) -> LoadedNetwork:
     """Read a model as a real function of one of its inputs.
 
     Args:

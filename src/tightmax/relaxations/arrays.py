@@ -20,7 +20,7 @@ def as_tensor(value: Array, name: str) -> Tensor:
         try:
             array = np.asarray(value)
             value = torch.from_numpy(array.astype(array.dtype.newbyteorder("="), order="C"))
-        except (TypeError, ValueError, RuntimeError):
+        except TypeError, ValueError, RuntimeError:
             raise InputError(
                 f"{name} must be a rectangular array of real numbers of at most 64 bits"
             ) from None
@@ -51,7 +51,7 @@ class Kind:
     device: torch.device | None
 
     @classmethod
-    def of(cls, typed: list[Tensor], given: list[Array]) -> "Kind":
+    def of(cls, typed: list[Tensor], given: list[Array]) -> Kind:
         """The float type that holds all of `typed`; a tensor if any of `given` is one."""
         floats = [t.dtype for t in typed if t.is_floating_point()] or [torch.float64]
         devices = [t.device for t in given if isinstance(t, Tensor)]

@@ -48,7 +48,7 @@ class Centred:
     fallback_rows: int
 
     @classmethod
-    def of(cls, ranges: ScoreRanges) -> "Centred":
+    def of(cls, ranges: ScoreRanges) -> Centred:
         expansion = ranges.expansion
         fits = (expansion.logs.upper <= OVERFLOW).all(-1, keepdim=True)
         active = expansion.active & fits

@@ -91,7 +91,7 @@ class ProbabilityBox:
     most: Tensor
 
     @classmethod
-    def of(cls, ranges: ScoreRanges) -> "ProbabilityBox":
+    def of(cls, ranges: ScoreRanges) -> ProbabilityBox:
         found = probability_range(ranges)
         return cls(found.lower, found.upper)
 

@@ -45,7 +45,7 @@ class Joint:
     fallback: Vertex
 
     @classmethod
-    def of(cls, ranges: ScoreRanges, segments: int = 6) -> "Joint":
+    def of(cls, ranges: ScoreRanges, segments: int = 6) -> Joint:
         """Time and tightness both grow with `segments`. The default suits a verifier."""
         if ranges.centred is None:
             used, mean = ranges.sloped, torch.zeros_like(ranges.point)

@@ -36,7 +36,7 @@ class Draft:
         fallback = Plane.constant(constant - rounding * constant.abs(), ranges.keys)
         return Plane(self.plane.slope, self.plane.offset - error).where(usable, fallback)
 
-    def __neg__(self) -> "Draft":
+    def __neg__(self) -> Draft:
         return Draft(-self.plane, self.gross, self.valid)
 
 
@@ -50,7 +50,7 @@ class OutputPlanes:
     @classmethod
     def settle(
         cls, ranges: ScoreRanges, outputs: Tensor, below: Draft, above: Draft
-    ) -> "OutputPlanes":
+    ) -> OutputPlanes:
         constant = probability_range(ranges)
         return cls(
             below.settle(ranges, outputs, constant.lower[..., outputs]),
@@ -66,7 +66,7 @@ class OutputPlanes:
             dot(gain, self.below.offset) + dot(loss, self.above.offset) - TINY,
         )
 
-    def tighter(self, other: "OutputPlanes", x: Tensor) -> "OutputPlanes":
+    def tighter(self, other: OutputPlanes, x: Tensor) -> OutputPlanes:
         """Output by output and side by side, the plane that is nearer to softmax at `x`."""
         return OutputPlanes(
             self.below.higher(other.below, x), -(-self.above).higher(-other.above, x)

@@ -18,23 +18,23 @@ class Plane:
     offset: Tensor
 
     @classmethod
-    def constant(cls, offset: Tensor, keys: int) -> "Plane":
+    def constant(cls, offset: Tensor, keys: int) -> Plane:
         return cls(offset.new_zeros(*offset.shape, keys), offset)
 
     def __call__(self, x: Tensor) -> Tensor:
         return dot(self.slope, x) + self.offset
 
-    def __neg__(self) -> "Plane":
+    def __neg__(self) -> Plane:
         return Plane(-self.slope, -self.offset)
 
-    def where(self, chosen: Tensor, other: "Plane") -> "Plane":
+    def where(self, chosen: Tensor, other: Plane) -> Plane:
         """This plane in the rows `chosen` (..., M), and `other` in the rest."""
         return Plane(
             torch.where(chosen[..., None], self.slope, other.slope),
             torch.where(chosen, self.offset, other.offset),
         )
 
-    def higher(self, other: "Plane", x: Tensor) -> "Plane":
+    def higher(self, other: Plane, x: Tensor) -> Plane:
         """Row by row, the plane that is higher at `x`."""
         return self.where(self(x) >= other(x), other)
 

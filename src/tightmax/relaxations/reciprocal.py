@@ -22,7 +22,7 @@ class Reciprocal:
     valid: Tensor  # (..., J)
 
     @classmethod
-    def of(cls, ranges: ScoreRanges, outputs: Tensor) -> "Reciprocal":
+    def of(cls, ranges: ScoreRanges, outputs: Tensor) -> Reciprocal:
         own, gaps = own_key(ranges, outputs), ranges.gaps(outputs)
         rivals = ranges.sloped[..., None, :] & (own == 0)
         valid = ((gaps.upper <= MAX_EXPONENT) | ~rivals).all(-1) & ranges.sloped[..., outputs]

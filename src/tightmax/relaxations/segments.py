@@ -30,7 +30,7 @@ class Segments:
     @classmethod
     def cut(
         cls, box: Interval, used: Tensor, total: Interval, logs: Interval, count: int
-    ) -> "Segments":
+    ) -> Segments:
         """`total` (..., 1) bounds `s`, and `logs` bounds `z − s`."""
         steps = torch.arange(count + 1, dtype=box.lower.dtype, device=box.lower.device) / count
         knots = torch.lerp(total.lower, total.upper, steps)

@@ -28,7 +28,7 @@ class Vertex:
     occupied: Tensor  # (..., 1): 0 in a wholly masked row, else 1
 
     @classmethod
-    def of(cls, ranges: ScoreRanges) -> "Vertex":
+    def of(cls, ranges: ScoreRanges) -> Vertex:
         lower, upper = ranges.scores.lower[..., None, :], ranges.scores.upper[..., None, :]
         if ranges.centred is not None:
             logs = ranges.expansion.logs

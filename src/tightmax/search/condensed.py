@@ -86,7 +86,7 @@ class Condensed:
         units = self.weight.abs() @ residue_sizes + self.pull.abs() @ argument_sizes
         return own + units + self.gain.abs().sum(1)
 
-    def without_fixed_inputs(self) -> tuple["Condensed", Callable[[Tensor], Tensor]]:
+    def without_fixed_inputs(self) -> tuple[Condensed, Callable[[Tensor], Tensor]]:
         """The same problem on the inputs that still move, and the map back from its points."""
         whole = self.region
         lower, upper = whole.box.lower.flatten(), whole.box.upper.flatten()

@@ -42,7 +42,7 @@ class Lifted:
     residue_radius: Tensor
 
     @classmethod
-    def of(cls, problem: Condensed) -> "Lifted":
+    def of(cls, problem: Condensed) -> Lifted:
         region, balls = problem.region, problem.region.balls
         middle = region.centre.flatten()
         if balls is None:

@@ -61,7 +61,7 @@ class Lagrangian:
     layout: tuple[int, ...]
 
     @classmethod
-    def of(cls, problem: Condensed) -> "Lagrangian":
+    def of(cls, problem: Condensed) -> Lagrangian:
         units, ranges = problem.units, problem.ranges
         width, residues = ranges.upper - ranges.lower, problem.residue_ranges(ranges)
         slack = problem.weight.abs().amax(0) * (residues.upper - residues.lower)

@@ -89,7 +89,7 @@ class _Question:
 
 
 def certify(
-    models: "PathLike | Network | Sequence[PathLike | Network]",
+    models: PathLike | Network | Sequence[PathLike | Network],
     data: PathLike | tuple[Any, Any],
     eps: float,
     *,
@@ -216,7 +216,7 @@ def _score_files(
 
 
 def _score(
-    nets: Sequence["Network"], question: _Question, index: int, x: np.ndarray, label: int
+    nets: Sequence[Network], question: _Question, index: int, x: np.ndarray, label: int
 ) -> Item:
     from tightmax.core.regions import Ball
     from tightmax.tasks.scores import worst_score
@@ -230,7 +230,7 @@ def _score(
     return Item(index, label, *values, round(time.monotonic() - started, 3))
 
 
-def _fitted(x: np.ndarray, net: "Network", question: _Question) -> np.ndarray:
+def _fitted(x: np.ndarray, net: Network, question: _Question) -> np.ndarray:
     """`x` in the model's shape. Axes are added, dropped or flattened, but never reordered."""
     given, wanted = ([size for size in s if size != 1] for s in (x.shape, net.input_shape))
     if x.size != math.prod(wanted) or (given != wanted and min(len(given), len(wanted)) > 1):

@@ -47,7 +47,7 @@ class Map:
     options: dict[str, Any]
 
     @classmethod
-    def named(cls, name: Any = "softmax", temperature: float = 1.0, **options: Any) -> "Map":
+    def named(cls, name: Any = "softmax", temperature: float = 1.0, **options: Any) -> Map:
         """`name` may be the map's function, or leave off `_softmax`. Options of None are unset."""
         name = str(getattr(name, "__name__", name)).lower().replace("-", "_")
         name = f"{name}_softmax" if f"{name}_softmax" in _KINDS else name

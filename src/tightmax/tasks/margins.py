@@ -40,7 +40,7 @@ class Rows:
     logits: int = 0
 
     @classmethod
-    def of(cls, network: Graph, inequalities: Sequence[Inequality]) -> "Rows":
+    def of(cls, network: Graph, inequalities: Sequence[Inequality]) -> Rows:
         rows = tuple(inequalities)
         direct, (logits, head) = _direct(network, rows), split_head(network)
         if isinstance(head, LogSoftmax) and all(map(_is_comparison, rows)):

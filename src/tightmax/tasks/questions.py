@@ -85,7 +85,7 @@ def as_label(label: Any, net: Network) -> int:
     classes = math.prod(net.output_shape)
     try:
         number = operator.index(label.item() if hasattr(label, "item") else label)
-    except (TypeError, ValueError, RuntimeError):
+    except TypeError, ValueError, RuntimeError:
         raise InputError(f"label must be the number of a class, not {label!r}") from None
     if classes < 2:
         raise InputError(f"{net.name} has one output, so no class can lead; use tightmax.bounds")

@@ -106,7 +106,7 @@ def _setup(*sources: Source) -> None:
 
 
 def _decide(
-    blank: "partial[Row]", timeout: float, options: Options, model: Source, spec: Source
+    blank: partial[Row], timeout: float, options: Options, model: Source, spec: Source
 ) -> Row:
     from tightmax.tasks.verify import verify
 

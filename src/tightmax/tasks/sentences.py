@@ -28,14 +28,14 @@ class Sentence:
     classes: tuple[str, ...]
 
     @classmethod
-    def of(cls, model_name: str, text: str) -> "Sentence":
+    def of(cls, model_name: str, text: str) -> Sentence:
         """`model_name` is a folder, or a name on the Hugging Face hub."""
         if not text.strip():
             raise InputError("the sentence is empty")
         tokenizer, model = text_classifier(model_name)
         try:
             inputs = dict(tokenizer(text, return_tensors="pt", return_special_tokens_mask=True))
-        except (TypeError, UnicodeError):
+        except TypeError, UnicodeError:
             raise InputError("the sentence is not valid Unicode text") from None
         added = inputs.pop("special_tokens_mask")[0].tolist()
         limit = min(MAX_TOKENS, getattr(model.config, "max_position_embeddings", MAX_TOKENS))

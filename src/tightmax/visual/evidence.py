@@ -25,21 +25,21 @@ def closest(margins: Sequence[Margin]) -> list[Margin]:
     return sorted(margins, key=lambda m: (min(m.attacked, 0), m.certified))[:MAX_ROWS]
 
 
-def outcome(item: "Item") -> str:
+def outcome(item: Item) -> str:
     """What became of one input whose accuracy was certified."""
     if item.certified == 1:
         return "proved"
     return "wrong" if item.clean == 0 else "refuted" if item.attacked == 0 else "unknown"
 
 
-def by_operator(slack: Sequence["Slack"]) -> list[tuple[str, float]]:
+def by_operator(slack: Sequence[Slack]) -> list[tuple[str, float]]:
     totals: dict[str, float] = {}
     for entry in slack:
         totals[entry.operator] = totals.get(entry.operator, 0.0) + entry.amount
     return sorted(totals.items(), key=lambda pair: -pair[1])
 
 
-def by_layer(slack: Sequence["Slack"]) -> list["Slack"]:
+def by_layer(slack: Sequence[Slack]) -> list[Slack]:
     """The layers that lose most, in the order of the graph."""
     largest = sorted(range(len(slack)), key=lambda index: -slack[index].amount)[:MAX_ROWS]
     return [slack[index] for index in sorted(largest)]
@@ -54,7 +54,7 @@ class Head:
     upper: np.ndarray
 
 
-def heads(layers: Sequence["AttentionRange"]) -> list[tuple[str, int, list[Head]]]:
+def heads(layers: Sequence[AttentionRange]) -> list[tuple[str, int, list[Head]]]:
     """Each layer's name, its number of heads, and the widest heads that there is room for."""
     found, room = [], MAX_CELLS // max(len(layers), 1)
     for layer in layers:

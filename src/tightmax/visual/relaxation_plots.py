@@ -24,8 +24,8 @@ _COLOURS = {
 
 
 def plot_bounds(
-    axes: "Axes", lower: ArrayLike, upper: ArrayLike, method: str = "joint", output: int = 0
-) -> "Axes":
+    axes: Axes, lower: ArrayLike, upper: ArrayLike, method: str = "joint", output: int = 0
+) -> Axes:
     """One output of a two-input softmax and its bounds, along a diagonal of the box."""
     cut = diagonal_cut(lower, upper, method, output)
     axes.fill_between(cut.lead, cut.bounds["lower plane"], cut.bounds["upper plane"], color="0.93")
@@ -39,9 +39,7 @@ def plot_bounds(
     return axes
 
 
-def plot_gaps(
-    axes: "Axes", settings: Sequence[float], gaps: Mapping[str, Sequence[float]]
-) -> "Axes":
+def plot_gaps(axes: Axes, settings: Sequence[float], gaps: Mapping[str, Sequence[float]]) -> Axes:
     """Each bound's gap, relative to the interval's, against a setting such as the radius.
 
     A name is a method, for its planes, or a method and " curve", which is drawn dashed.

@@ -28,7 +28,7 @@ _MACROS = {
 def report(
     outcome: Any,
     path: PathLike | None = None,
-    diagnosis: "Diagnosis | None" = None,
+    diagnosis: Diagnosis | None = None,
     *,
     facts: Mapping[str, object] | None = None,
     example: tuple[str, Result] | None = None,
@@ -60,7 +60,7 @@ def _styles() -> str:
 
 def _body(
     outcome: Any,
-    diagnosis: "Diagnosis | None",
+    diagnosis: Diagnosis | None,
     facts: Mapping[str, object],
     example: tuple[str, Result] | None,
 ) -> str:

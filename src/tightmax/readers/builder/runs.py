@@ -38,7 +38,7 @@ class Run:
     owned: bool = False
 
     @classmethod
-    def of(cls, base: Variable, owned: bool = False) -> "Run":
+    def of(cls, base: Variable, owned: bool = False) -> Run:
         return cls(base, positions(base.shape), base.name, owned=owned)
 
     @property
@@ -91,14 +91,14 @@ class Run:
             return None
         return _pick(constant, positions(shape_of(constant)).expand(self.base.shape).take(index))
 
-    def scaled(self, constant: Fixed) -> "Run":
+    def scaled(self, constant: Fixed) -> Run:
         factor = self._beneath(constant)
         offset = None if self.offset is None else constants.multiply(self.offset, factor)
         if self.factor is not None:
             factor = constants.multiply(self.factor, factor)
         return replace(self, factor=factor, offset=offset)
 
-    def shifted(self, constant: Fixed) -> "Run":
+    def shifted(self, constant: Fixed) -> Run:
         offset = self._beneath(constant)
         if self.offset is not None:
             offset = constants.add(self.offset, offset)
@@ -111,7 +111,7 @@ class Run:
             return False
         return torch.equal(self.index, self.index[..., :1] // width * width + torch.arange(width))
 
-    def through(self, dense: ops.Dense, name: str) -> "Run | None":
+    def through(self, dense: ops.Dense, name: str) -> Run | None:
         """This run followed by a dense layer that takes up its scale and shift."""
         if dense.weight.value.dim() != 2:
             return None
@@ -131,7 +131,7 @@ class Run:
         index = rows // inputs * outputs + torch.arange(outputs)
         return Run(base, index, name, offset=offset, owned=True)
 
-    def centred(self) -> "Run | None":
+    def centred(self) -> Run | None:
         """This run with the mean of each row removed, by centring the weights."""
         if self.matrix is None or not self._keeps_rows():
             return None
@@ -145,7 +145,7 @@ class Run:
         base = self._with_matrix(fold(ops.Centre(), matrix))
         return replace(self, base=base, factor=None, offset=offset)
 
-    def selected(self, gather: ops.Gather) -> "Run | None":
+    def selected(self, gather: ops.Gather) -> Run | None:
         """A selection of a dense layer's outputs, as the dense layer that makes only those."""
         if self.matrix is None:
             return None

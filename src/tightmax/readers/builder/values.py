@@ -26,10 +26,10 @@ class Variable:
     """
 
     op: Op | None
-    inputs: tuple["Variable", ...]
+    inputs: tuple[Variable, ...]
     shape: Shape
     name: str = ""
-    mean_of: "Variable | None" = None
+    mean_of: Variable | None = None
 
 
 @dataclass(frozen=True, eq=False)

@@ -6,17 +6,16 @@ and for `outputs`, the number of them. Several outputs come back as a tuple.
 """
 
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import Any
 
 import numpy as np
 
 from tightmax.readers.builder.values import Value, exact
 
-Rule = TypeVar("Rule", bound=Callable[..., Any])
 RULES: dict[str, Callable[..., Any]] = {}
 
 
-def rule(name: str) -> Callable[[Rule], Rule]:
+def rule[Rule: Callable[..., Any]](name: str) -> Callable[[Rule], Rule]:
     def register(function: Rule) -> Rule:
         RULES[name] = function
         return function

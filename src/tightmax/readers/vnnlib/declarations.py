@@ -67,7 +67,7 @@ class Declarations:
             if tensor.name == name:
                 index = _indices(word[len(name) :] or "[]", place)
                 shape = tensor.shape
-                if len(index) != len(shape) or any(map(int.__ge__, index, shape)):
+                if len(index) != len(shape) or any(map(int.__ge__, index, shape, strict=False)):
                     cause = f"{quote(word)} is not an element of {name}, of shape {list(shape)}"
                     raise Fault(place.start, cause)
                 flat = 0

@@ -41,7 +41,7 @@ class Fault(Exception):
         return self.kind(f"{source}, line {line}, column {column}: {self.cause}")
 
 
-def quote(item: "str | Expression") -> str:
+def quote(item: str | Expression) -> str:
     """A short, printable form of part of a file, for a message."""
     text = item if isinstance(item, str) else f"({item.head} ...)"
     return repr(text if len(text) <= 40 else text[:37] + "...")

@@ -46,5 +46,5 @@ def cached(decorator: Any, signature: Any, function: Callable[..., Any], **optio
     function.__qualname__ = f"{function.__name__}_{_VERSION}"
     try:
         return decorator(signature, cache=True, **OPTIONS, **options)(function)
-    except (RuntimeError, OSError, EOFError, PickleError):  # read-only, full or damaged
+    except RuntimeError, OSError, EOFError, PickleError:  # read-only, full or damaged
         return decorator(signature, **OPTIONS, **options)(function)

@@ -7,7 +7,7 @@ from tightmax.errors import InputError, MissingExtraError
 from tightmax.tasks.batch.local import run_locally
 from tightmax.tasks.batch.worker import Job
 
-Outcomes = Generator[tuple[str, object], None, None]
+Outcomes = Generator[tuple[str, object]]
 
 
 def execute(

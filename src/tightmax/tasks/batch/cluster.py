@@ -22,9 +22,7 @@ _thread = threading.local()
 _unpacking = threading.Lock()
 
 
-def run_on_cluster(
-    work: Mapping[str, Job], address: str
-) -> Generator[tuple[str, object], None, None]:
+def run_on_cluster(work: Mapping[str, Job], address: str) -> Generator[tuple[str, object]]:
     """Keep a few jobs queued for each thread. Dask itself reruns those of a lost worker."""
     if not work:
         return
@@ -60,7 +58,7 @@ def run_on_cluster(
                 return
             future = next(finished)
             yield running.pop(future), _outcome(future)
-    except (OSError, CancelledError):
+    except OSError, CancelledError:
         raise TightmaxError(f"lost the scheduler at {address}; run again to resume") from None
     finally:
         client.close()

@@ -13,7 +13,7 @@ import math
 import os
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
-from typing import Any, Generic, TypeVar
+from typing import Any
 
 from filelock import FileLock, Timeout
 
@@ -28,20 +28,18 @@ _TRAILER = ["key", "tightmax", "format"]
 _ESCAPED = ("=", "+", "-", "@", "'", " ")
 _ADVICE = "choose another file for the results, or pass --overwrite to discard it"
 
-Row = TypeVar("Row")
-
 
 def key_of(*parts: object) -> str:
     """The first letter keeps a spreadsheet from reading the digest as a number."""
     return "k" + hashlib.sha256(repr(parts).encode()).hexdigest()[:20]
 
 
-def read_rows(path: PathLike, kind: type[Row]) -> dict[str, Row]:
+def read_rows[Row](path: PathLike, kind: type[Row]) -> dict[str, Row]:
     """The finished rows of a results file, by key."""
     return {key: row for key, (row, _) in _read(Path(path), kind).items()}
 
 
-class Journal(Generic[Row]):
+class Journal[Row]:
     """The rows so far, kept in memory and, given a `file`, on disk."""
 
     def __init__(self, rows: dict[str, Row], file: Any = None) -> None:
@@ -59,7 +57,7 @@ class Journal(Generic[Row]):
 
 
 @contextlib.contextmanager
-def open_journal(
+def open_journal[Row](
     path: PathLike | None,
     kind: type[Row],
     keys: Sequence[str],
@@ -93,7 +91,7 @@ def open_journal(
         _replace(path, [header, *(lines[key] for key in keys if key in lines)])
 
 
-def _resumable(path: Path, kind: type[Row], overwrite: bool) -> dict[str, tuple[Row, str]]:
+def _resumable[Row](path: Path, kind: type[Row], overwrite: bool) -> dict[str, tuple[Row, str]]:
     if not path.exists() or not path.stat().st_size:
         return {}
     with path.open("rb") as file:
@@ -181,7 +179,7 @@ def _cell(value: object) -> str:
     return repr(value) if isinstance(value, int | float) and value > -math.inf else ""
 
 
-def _value(field: "dataclasses.Field[Any]", cell: str) -> object:
+def _value(field: dataclasses.Field[Any], cell: str) -> object:
     if field.type is str:
         return cell.removeprefix("'")
     if not cell and field.default is not dataclasses.MISSING:

@@ -13,16 +13,14 @@ from tightmax.tasks.batch.worker import Job, Worker
 
 def available_cores() -> int:
     """The cores that this process may use, within a container's quota."""
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
+    cores = os.process_cpu_count() or 1
     with contextlib.suppress(OSError, ValueError):
         quota, period = map(int, Path("/sys/fs/cgroup/cpu.max").read_text().split())
-        return min(cores or 1, math.ceil(quota / period))
-    return cores or 1
+        return min(cores, math.ceil(quota / period))
+    return cores
 
 
-def run_locally(
-    work: Mapping[str, Job], processes: int | None
-) -> Generator[tuple[str, object], None, None]:
+def run_locally(work: Mapping[str, Job], processes: int | None) -> Generator[tuple[str, object]]:
     """Spare cores become threads within each process, up to `OMP_NUM_THREADS`."""
     if not work:
         return

@@ -25,7 +25,7 @@ class Source:
     companions: tuple[str, ...] = ()
 
     @classmethod
-    def of(cls, path: PathLike, limit: int = MAX_BYTES) -> "Source":
+    def of(cls, path: PathLike, limit: int = MAX_BYTES) -> Source:
         path = locate(path)
         content = read_bytes(path, limit)
         companions = _external_data(content, path)
@@ -34,7 +34,7 @@ class Source:
             digest.update(read_bytes(path.parent / name, limit))
         return cls(path, digest.hexdigest(), companions)
 
-    def pack(self) -> "Parcel":
+    def pack(self) -> Parcel:
         names = (self.path.name, *self.companions)
         files = {name: (self.path.parent / name).read_bytes() for name in names}
         return Parcel(str(self.path), self.digest, files)
@@ -59,7 +59,7 @@ class Parcel:
 
 
 @lru_cache(maxsize=CACHED_MODELS)
-def network(source: Source) -> "Network":
+def network(source: Source) -> Network:
     """The model in a source, loaded once in each worker."""
     from tightmax.readers import load
 

@@ -95,7 +95,7 @@ class Worker:
             pickle.dump(call, process.stdin)
             process.stdin.flush()
             return pickle.load(process.stdout)
-        except (OSError, EOFError, pickle.UnpicklingError):
+        except OSError, EOFError, pickle.UnpicklingError:
             seconds = time.monotonic() - started
             process.kill()
             status = process.wait()
@@ -109,7 +109,7 @@ class Worker:
                 process.kill()
                 process.wait()
 
-    def _start(self) -> "subprocess.Popen[bytes]":
+    def _start(self) -> subprocess.Popen[bytes]:
         threads = dict.fromkeys(("OMP_NUM_THREADS", "MKL_NUM_THREADS"), str(self._threads))
         return subprocess.Popen(
             [sys.executable, "-P", "-c", _CHILD],

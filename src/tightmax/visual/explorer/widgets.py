@@ -50,7 +50,7 @@ class View:
         self._pending = False
         self.draw()
 
-    def slider(self, name: str, low: float, high: float, step: float, value: float) -> "Setting":
+    def slider(self, name: str, low: float, high: float, step: float, value: float) -> Setting:
         return Setting(name, low, high, step, value, self.changed)
 
     def choice(self, name: str, options: Sequence[str], value: str) -> ui.toggle:
