@@ -141,7 +141,7 @@ def network_calls(size):
     yield "load(ONNX)", partial(tm.load, f"model{size}.onnx")
     yield "load(module)", partial(tm.load, module, x)
     yield "Box()", partial(tm.Box, x - RADIUS, x + RADIUS)
-    yield "Ball()", partial(tm.Ball, x, RADIUS)
+    yield "Ball()", partial(tm.Ball, x, RADIUS, axis=-1)
     yield "bounds()", partial(tm.bounds, net, ball)
     yield "verify()", partial(tm.verify, net, ball, label)
     yield (

@@ -33,7 +33,7 @@ def wide_layer_escapes(kind, effort):
     """On balls of one or two dimensions, where the bounds are nearly exact."""
     rng, found = np.random.default_rng(0), []
     for shape, radius in [((1, 1), 0.1), ((1, 1), 2), ((1, 2), 0.3), ((2, 2), 0.5), ((2, 1), 20)]:
-        built = Layers(rng, tm.Ball(rng.normal(size=shape), radius).input_set(shape))
+        built = Layers(rng, tm.Ball(rng.normal(size=shape), radius, axis=-1).input_set(shape))
         built.dense(built.activation(built.dense(0, 10), kind), 2)
         found.append(escapes(rng, built, effort))
     return any(found)
@@ -82,7 +82,9 @@ def test_lanes_that_meet_in_attention(norm, room):
         mock.patch.object(mapping, "_dense_families", families),
     ):
         for radius in (1e-3, 1e-3, 0.03, 0.3):
-            built = Layers(rng, tm.Ball(rng.normal(size=(3, 2)), radius, norm).input_set((3, 2)))
+            built = Layers(
+                rng, tm.Ball(rng.normal(size=(3, 2)), radius, norm, axis=-1).input_set((3, 2))
+            )
             built.attention(0)
             assert not escapes(rng, built, Effort())
     assert {call.args[0].by_column for call in used.call_args_list} == {True, False}

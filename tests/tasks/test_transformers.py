@@ -83,7 +83,7 @@ def test_a_masked_token_cannot_reach_those_before_it(kind):
     expected = MASKED["masked_fill"](x.double())[0, :3]
     for end in (found.lower, found.upper):
         torch.testing.assert_close(end[0, :3], expected, rtol=0, atol=1e-7)
-    assert looseness(net, tm.Ball(x, 0.01)) < 1.3
+    assert looseness(net, tm.Ball(x, 0.01, axis=-1)) < 1.3
 
 
 @pytest.mark.parametrize("layer", [nn.LayerNorm(2), nn.RMSNorm(2, 1e-6)], ids=["layer", "rms"])
@@ -134,7 +134,7 @@ def test_a_wide_smooth_layer_loses_far_less_than_its_neurons_do_one_by_one(activ
         nn.Sequential(nn.Linear(16, 800), activation(), nn.Linear(800, 3)),
         torch.randn(2, 16),
     )
-    assert looseness(tm.load(model, x), tm.Ball(x, 0.5), effort=1) < 2
+    assert looseness(tm.load(model, x), tm.Ball(x, 0.5, axis=-1), effort=1) < 2
 
 
 def test_narrowing_smooth_layers_in_a_row_keep_each_other_s_errors():
@@ -144,7 +144,7 @@ def test_narrowing_smooth_layers_in_a_row_keep_each_other_s_errors():
     for linear, _ in steps:
         nn.init.uniform_(linear.weight, 0, 0.3)
     model[0].weight.data[::2] *= -1
-    assert looseness(tm.load(model, x), tm.Ball(x, 0.5), effort=1) < 10
+    assert looseness(tm.load(model, x), tm.Ball(x, 0.5, axis=-1), effort=1) < 10
 
 
 @pytest.mark.parametrize("norm_first", [False, True])

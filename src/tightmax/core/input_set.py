@@ -106,7 +106,7 @@ class InputSet:
         """An input of type `dtype` close to `point` and inside the set, if one is found.
 
         Where an entry's range holds no number of that type, as for a fixed decimal, the nearest
-        one stands for it.
+        one stands for it. Numbers of type bfloat16, which NumPy lacks, come back as float32.
         """
         lower, upper = (end.detach().cpu().numpy() for end in (self.inner.lower, self.inner.upper))
         point = self.project(point.double()[None])[0].detach()
@@ -117,6 +117,7 @@ class InputSet:
             towards = np.where(nearest < lower, np.inf, np.where(nearest > upper, -np.inf, nearest))
             inward = np.nextafter(nearest, towards.astype(dtype))
             member = np.where((lower <= inward) & (inward <= upper), inward, nearest)
+            member = member if member.dtype.kind == "f" else member.astype(np.float32)
             if np.isfinite(member).all() and self._within_balls(member):
                 return member
         return None

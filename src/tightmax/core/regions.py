@@ -2,7 +2,7 @@
 
 import math
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 import torch
@@ -13,6 +13,9 @@ from tightmax.core.input_set import Balls, InputSet
 from tightmax.core.interval import Interval
 from tightmax.core.rounding import round_down, round_up
 from tightmax.errors import InputError
+
+# What a ball's norm runs over: one axis, the whole input (None), or whichever suits `where`.
+type Axis = int | Literal["auto"] | None
 
 
 def as_numbers(values: Any, name: str, finite: bool = True) -> Tensor:
@@ -71,16 +74,17 @@ class Box:
 class Ball:
     """Every input within `radius` of `x`, in the norm 1, 2 or inf, and within `clip` if given.
 
-    The norm runs over `axis`, so each position has its own ball; `axis=None` gives one ball over
-    the whole input. `where` is a boolean mask of what may move: either one entry per position
-    (the shape of `x` without `axis`) or one per entry of `x`.
+    Without `where`, it is one ball over the whole input. `where` is a boolean mask of what may
+    move: either one entry per position (the shape of `x` without `axis`) or one per entry of `x`.
+    Each position then has a ball of its own, over the last axis. To choose otherwise, give the
+    `axis` that the norm runs over, or `axis=None` for one ball.
     """
 
     x: Any
     radius: float
     norm: float = 2
     where: Any = None
-    axis: int | None = -1
+    axis: Axis = "auto"
     clip: tuple[Any, Any] | None = None
     _set: InputSet = field(init=False, repr=False)
 
@@ -91,9 +95,10 @@ class Ball:
             raise InputError(f"radius must be one number, zero or more, not {self.radius}")
         if str(self.norm) not in ("1", "1.0", "2", "2.0", "inf"):
             raise InputError(f"norm must be 1, 2 or inf, not {self.norm!r}")
-        if self.axis is not None and not -x.dim() <= self.axis < x.dim():
-            raise InputError(f"axis {self.axis} does not exist in x of shape {list(x.shape)}")
-        free = self._free_entries(x) & (radius > 0)
+        axis = self.axis if self.axis != "auto" else None if self.where is None else -1
+        if axis is not None and axis not in range(-x.dim(), x.dim()):
+            raise InputError(f"axis {axis!r} does not exist in x of shape {list(x.shape)}")
+        free = self._free_entries(x, axis) & (radius > 0)
         inner = Interval(x - radius * free, x + radius * free)
         box = Interval(
             torch.where(free, round_down(inner.lower), x),
@@ -104,12 +109,12 @@ class Ball:
             box, inner = box.meet(limits), inner.meet(limits)
         balls = None
         if float(self.norm) != math.inf and free.any():
-            axes = range(x.dim()) if self.axis is None else [self.axis % x.dim()]
-            from_end = tuple(axis - x.dim() for axis in axes)
+            axes = range(x.dim()) if axis is None else [axis % x.dim()]
+            from_end = tuple(each - x.dim() for each in axes)
             balls = Balls(x, float(radius), int(float(self.norm)), from_end, free)
         object.__setattr__(self, "_set", InputSet(box, inner, balls))
 
-    def _free_entries(self, x: Tensor) -> Tensor:
+    def _free_entries(self, x: Tensor, axis: int | None) -> Tensor:
         if self.where is None:
             return torch.ones_like(x, dtype=torch.bool)
         given = self.where.cpu().numpy() if isinstance(self.where, Tensor) else self.where
@@ -119,7 +124,7 @@ class Ball:
         shape = list(mask.shape)
         if mask.dim() < x.dim():
             mask = mask.reshape(*[1] * (x.dim() - 1 - mask.dim()), *shape)
-            mask = mask.unsqueeze(-1 if self.axis is None else self.axis)
+            mask = mask.unsqueeze(-1 if axis is None else axis)
         try:
             return mask.expand(x.shape)
         except RuntimeError:

@@ -14,7 +14,7 @@ from tightmax.core.casting import cast
 from tightmax.core.graph import Network
 from tightmax.core.input_set import InputSet
 from tightmax.core.options import Deadline, Options, OutOfTime
-from tightmax.core.regions import Ball
+from tightmax.core.regions import Axis, Ball
 from tightmax.core.rounding import inflate
 from tightmax.engines.intervals import Undefined
 from tightmax.engines.lanes import Lanes
@@ -61,7 +61,7 @@ def certified_radius(
     where: Any = None,
     *,
     label: Any = None,
-    axis: int | None = -1,
+    axis: Axis = "auto",
     clip: tuple[Any, Any] | None = None,
     effort: int = 1,
     tolerance: float = 0.02,
