@@ -9,7 +9,7 @@ import torch
 from tightmax.errors import InputError
 from tightmax.readers import load
 from tightmax.readers.loaded import LoadedNetwork
-from tightmax.tasks.pretrained import text_classifier
+from tightmax.tasks.pretrained import class_names, encode, text_classifier
 from tightmax.tasks.radius import Radius, certified_radius
 
 MAX_TOKENS = 128
@@ -33,23 +33,12 @@ class Sentence:
         if not text.strip():
             raise InputError("the sentence is empty")
         tokenizer, model = text_classifier(model_name)
-        try:
-            inputs = dict(tokenizer(text, return_tensors="pt", return_special_tokens_mask=True))
-        except TypeError, UnicodeError:
-            raise InputError("the sentence is not valid Unicode text") from None
-        added = inputs.pop("special_tokens_mask")[0].tolist()
+        inputs, positions = encode(tokenizer, model, text)
+        tokens = tuple(tokenizer.convert_ids_to_tokens(inputs["input_ids"][0]))
         limit = min(MAX_TOKENS, getattr(model.config, "max_position_embeddings", MAX_TOKENS))
-        if len(added) > limit:
-            raise InputError(f"the sentence has {len(added)} tokens, over the limit of {limit}")
-        if all(added):
-            raise InputError("the sentence has no tokens")
-        names = model.config.id2label
-        return cls(
-            load(model, inputs),
-            tuple(tokenizer.convert_ids_to_tokens(inputs["input_ids"][0])),
-            tuple(position for position, special in enumerate(added) if not special),
-            tuple(str(names[number]) for number in range(len(names))),
-        )
+        if len(tokens) > limit:
+            raise InputError(f"the sentence has {len(tokens)} tokens, over the limit of {limit}")
+        return cls(load(model, inputs), tokens, tuple(positions), class_names(model))
 
     def find(self, words: Sequence[str]) -> tuple[int, ...]:
         """The positions of these tokens, or of all if there are none. Case does not count."""
