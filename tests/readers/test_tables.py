@@ -19,6 +19,8 @@ def written(folder, text):
         "a.onnx,p 1.vnnlib,0.5\nb.onnx,q.vnnlib\n",
         '\ufeffonnx,vnnlib,timeout\r\n"a.onnx", p 1.vnnlib ,0.5\r\n\r\nb.onnx,q.vnnlib,\r\n,,\r\n',
         "sep=;\nMy list;;\na.onnx;p 1.vnnlib;0,5\n# left out\nb.onnx;q.vnnlib",
+        "0,1,2\na.onnx,p 1.vnnlib,0.5\nb.onnx,q.vnnlib,\n",
+        "# c.onnx,r.vnnlib\na.onnx,p 1.vnnlib,0.5\nb.onnx,q.vnnlib\n",
         "a.onnx\tp 1.vnnlib\t5e-1\nb.onnx\tq.vnnlib\t\n",
     ],
 )
@@ -56,6 +58,17 @@ def test_bad_instances(tmp_path, text, message):
         ("0.5,2,1\n0.25,-1,0\n", "last"),
         ("```csv\n1,0.5,2\n0,0.25,−1\n```\n", None),
         ("a,digit,b\n0.5,1,2\n0.25,0,-1\n", "digit"),
+        ("x,y,class\n0.5,2,1\n0.25,-1,0\n", None),
+        ("x1,x2,y\n0.5,2,1\n0.25,-1,0\n", None),
+        ("x,z,y\n0.5,2,1\n0.25,-1,0\n", "y"),
+        ("0,1,2\n0.5,2,1\n0.25,-1,0\n", "2"),
+        (",0,1,2\n0,0.5,2,1\n1,0.25,-1,0\n", "last"),
+        ("Unnamed: 0,x,y,target\n0,0.5,2,1\n1,0.25,-1,0\n", None),
+        ('"","X","Y","Class"\n"1",0.5,2,"1"\n"2",0.25,-1,"0"\n', None),
+        ("# x,y,label\n5e-01,2e+00,1e+00\n2.5e-01,-1e+00,0e+00\n", None),
+        ("# 2e+00,1e+00,1e+00\n1,0.5,2\n0,0.25,-1\n", None),
+        ("# Two points, by hand\n1,0.5,2\n0,0.25,-1\n", None),
+        ("#;x;y;class\n1;0,5;2;1\n2;0,25;−1,0;0\n", None),
     ],
 )
 def test_csv_data_as_people_save_it(tmp_path, text, column):
@@ -72,11 +85,26 @@ def test_csv_data_as_people_save_it(tmp_path, text, column):
         ("0.5,2,1\n0.25,1,0\n", "line 1: the label 0.5 is not a class number"),
         ("0,2,1\n0,3,0\n", "could be the first column or the last"),
         ("a,b,c\n1,2,3\n", "no column is headed label"),
+        ("x,y,species\n1,0,3\n", "no column is headed label or target or class"),
+        ("# a,b,digit\n1,0,3\n", "no column is headed label"),
+        ("class,age,target\n1,30,0\n", "the labels could be under class or target"),
+        ("label,a,Label\n1,30,0\n", "the labels could be under label or label"),
+        ("0,1,2\n1,0.5,2\n", "line 1: this could be an input, or a header"),
+        ("1;2;3\n1;0,5;2\n", "line 1: this could be an input, or a header"),
+        ("0,0,1,2\n1,0.5,2,3\n", "line 1: this could be an input, or a header"),
+        ("0,1,2,0\n1,0.5,2,3\n", "line 1: this could be an input, or a header"),
+        ("a,label\n1,0\n#N/A,1\n", "line 3, column 1: '#N/A'"),
+        ("a,label\n#DIV/0!,1\n1,0\n", "line 2, column 1: '#DIV/0!'"),
     ],
 )
 def test_bad_csv_data(tmp_path, text, message):
     with pytest.raises(InputError, match=f"table.csv.*{re.escape(message)}"):
         read_data(written(tmp_path, text))
+
+
+def test_a_number_in_the_first_input_is_no_heading(tmp_path):
+    with pytest.raises(InputError, match="no column is headed 2"):
+        read_data(written(tmp_path, "1,0.5,2\n0,0.25,1\n"), "2")
 
 
 def test_npz_keeps_shapes_and_precision(tmp_path):

@@ -21,10 +21,10 @@ MAX_CELLS = 100_000_000
 # A row's line number and its cells.
 Row = tuple[int, list[str]]
 # A number with one mark in it, and one whose mark may group thousands: 1,234 or 1.234.
-_MARKED = re.compile(r"[+-]?\d*([.,])\d+(?:[eE][+-]?\d+)?")
-_GROUPED = re.compile(r"[+-]?[1-9]\d{0,2}[.,]\d{3}")
-
-_MINUS = re.compile(r"−(?<![^\s,;\"]−)(?=[\d.,])")
+_MARKED = re.compile(r"[+−-]?\d*([.,])\d+(?:[eE][+−-]?\d+)?")
+_GROUPED = re.compile(r"[+−-]?[1-9]\d{0,2}[.,]\d{3}")
+# A spreadsheet's error, such as #N/A or #DIV/0!, starts a row of data.
+_COMMENT = re.compile(r"\s*(?:```|#(?!N/A|[A-Z/0]+[!?]))")
 
 
 @dataclass(frozen=True)
@@ -36,10 +36,21 @@ class Table:
     delimiter: str
 
     @classmethod
-    def read(cls, path: PathLike) -> Table:
-        lines = _read_lines(path)
+    def read(cls, path: PathLike, header_in_comment: bool = False) -> Table:
+        """`header_in_comment` takes a first line such as `# a,b,label`, as numpy.savetxt writes."""
+        text = read_text(path, MAX_TABLE_BYTES)
+        if text.count("\n") > MAX_LINES:
+            raise InputError(f"{path}: the table is over the limit of {MAX_LINES:,} lines")
+        lines, top = without_comments(text.split("\n")), text.partition("\n")[0]
+        for number, line in enumerate(lines, start=1):
+            if len(line) > MAX_LINE_BYTES:
+                cause = f"the line is over the limit of {MAX_LINE_BYTES // MEGABYTE} MB"
+                raise InputError(f"{path}, line {number}: {cause}")
         last = next((line.strip() for line in reversed(lines) if line.strip(" \t;,")), "")
         delimiter = next((mark for mark in "\t;," if mark in last), ",")
+        fits = header_in_comment and not lines[0] and top.count(delimiter) == last.count(delimiter)
+        if fits and re.search(r"\b[^\W\d]", top):  # with no word, it is a row that was left out
+            lines[0] = top.removeprefix("#")
         if sum(line.count(delimiter) + 1 for line in lines) > MAX_CELLS:
             raise InputError(f"{path}: the table is over the limit of {MAX_CELLS:,} cells")
         return cls(path, lines, delimiter)
@@ -52,14 +63,14 @@ class Table:
 
     def rows(self) -> Iterator[Row]:
         """Without titles, empty rows, and empty cells at the ends of rows."""
-        if self._has_doubtful_marks():
-            return with_decimal_points(self.path, self._split, self.delimiter)
-        return self._split()
+        if self.delimiter == ",":
+            return self._split()
+        return with_decimal_points(self.path, self._split, self.delimiter)
 
     def numbers(self, start: int, width: int) -> tuple[list[int], np.ndarray]:
         """The rows from line `start` on, as their line numbers and `width` finite numbers each."""
         lines = [n for n in range(start, len(self.lines) + 1) if self.lines[n - 1]]
-        if lines and not self._has_doubtful_marks():
+        if lines and self.delimiter != ";":  # where a point may group thousands
             with contextlib.suppress(ValueError):  # NumPy is far faster, but only on clean rows
                 text = [self.lines[n - 1] for n in lines]
                 table = np.loadtxt(text, delimiter=self.delimiter, comments=None, ndmin=2)
@@ -73,13 +84,15 @@ class Table:
                 cause = f"{len(cells)} values, but expected {width}"
                 raise InputError(f"{self.path}, line {line}: {cause}")
             lines.append(line)
-            values.fromlist(_finite_numbers(cells, self.path, line))
+            values.extend(self._number(cell, line, n) for n, cell in enumerate(cells, start=1))
         return lines, np.frombuffer(values).reshape(-1, width)
 
-    def _has_doubtful_marks(self) -> bool:
-        """Whether a point or a comma in a number could be a decimal mark or group thousands."""
-        marks = {",": "", "\t": ",", ";": ".,"}[self.delimiter]
-        return any(mark in line for mark in marks for line in self.lines)
+    def _number(self, cell: str, line: int, column: int) -> float:
+        if is_number(plain := cell.replace("−", "-")) and math.isfinite(number := float(plain)):
+            return number
+        cause = f"{cell[:40]!r} is not a finite number, written like 1234.5"
+        advice = "every column but the label is part of the input"
+        raise InputError(f"{self.path}, line {line}, column {column}: {cause}; {advice}")
 
     def _split(self) -> Iterator[Row]:
         reader = csv.reader(self.lines, delimiter=self.delimiter, skipinitialspace=True)
@@ -123,31 +136,4 @@ def with_decimal_points(
 
 def without_comments(lines: list[str]) -> list[str]:
     """Comments and Markdown's fences become empty lines, so that the rest keep their numbers."""
-    return ["" if line.lstrip().startswith(("#", "```")) else line for line in lines]
-
-
-def _read_lines(path: PathLike) -> list[str]:
-    """Without comments, and with typeset minus signs made plain."""
-    text = read_text(path, MAX_TABLE_BYTES)
-    if text.count("\n") > MAX_LINES:
-        raise InputError(f"{path}: the table is over the limit of {MAX_LINES:,} lines")
-    lines = _MINUS.sub("-", text).split("\n")
-    for number, line in enumerate(lines, start=1):
-        if len(line) > MAX_LINE_BYTES:
-            limit = MAX_LINE_BYTES // MEGABYTE
-            raise InputError(f"{path}, line {number}: the line is over the limit of {limit} MB")
-    return without_comments(lines)
-
-
-def _finite_numbers(cells: list[str], path: PathLike, line: int) -> list[float]:
-    try:
-        numbers = list(map(float, cells))
-    except ValueError:
-        numbers = [float(cell) if is_number(cell) else math.nan for cell in cells]
-    if not math.isfinite(sum(numbers)):
-        for column, number in enumerate(numbers):
-            if not math.isfinite(number):
-                cause = f"{cells[column][:40]!r} is not a finite number, written like 1234.5"
-                advice = "every column but the label is part of the input"
-                raise InputError(f"{path}, line {line}, column {column + 1}: {cause}; {advice}")
-    return numbers
+    return ["" if _COMMENT.match(line) else line for line in lines]

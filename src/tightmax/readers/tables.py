@@ -35,7 +35,7 @@ def read_instances(path: PathLike) -> list[Instance]:
     """Rows of model, property and, optionally, a timeout in seconds. A header is optional."""
     table = Table.read(path)
     (line, first), rows = table.first_row(), table.rows()
-    if not any(re.search(r"[./\\]", cell) or is_number(cell) for cell in first):
+    if not re.search(r"[./\\]", "".join(first[:2])):  # it names no files, so it is a header
         if re.search("prop|spec|vnnlib|time", first[0], re.IGNORECASE):
             raise InputError(f"{path}, line {line}: the order is model, property, timeout")
         next(rows)
@@ -66,7 +66,7 @@ def read_data(path: PathLike, label_column: str | None = None) -> tuple[np.ndarr
 
 def check_data(x: Any, y: Any, source: str) -> tuple[np.ndarray, np.ndarray]:
     """Finite inputs, and one class number for each."""
-    x, y = np.asarray(x), np.asarray(y)
+    x, y = (np.asarray(v.detach().cpu() if hasattr(v, "detach") else v) for v in (x, y))
     for name, values in (("x", x), ("y", y)):
         if values.dtype.kind not in "biuf" or not values.ndim or not values.size:
             found = f"{values.dtype} of shape {list(values.shape)}"
@@ -115,19 +115,21 @@ def _check_size(path: PathLike, size: int) -> None:
 
 
 def _read_csv(path: PathLike, label_column: str | None) -> tuple[np.ndarray, np.ndarray]:
-    text = Table.read(path)
+    text = Table.read(path, header_in_comment=True)
     start, first = text.first_row()
-    header = [cell.lower() for cell in first]
-    # Pixel columns are often headed by their numbers.
-    is_named = {*LABEL_NAMES, (label_column or "y").lower()}.intersection(header)
-    if not is_named and any(map(is_number, header)):
+    header, wanted = [cell.lower() for cell in first], (label_column or "").lower()
+    named = wanted and wanted in header and (_counts_columns(first) or not is_number(wanted))
+    if any(map(is_number, header)) and header[0] and not (named or {*LABEL_NAMES} & {*header}):
         header = []
     lines, table = text.numbers(start + bool(header), len(first))
     if not lines or len(first) < 2:
         raise InputError(f"{path}: expected rows that each hold a label and an input's values")
-    if header and not header[0]:  # the row numbers that pandas and R write
+    if not header and _counts_columns(first):
+        cause = "this could be an input, or a header of column numbers as pandas writes"
+        raise InputError(f"{path}, line {start}: {cause}; use a header that names the label")
+    if header[:1] in ([""], ["unnamed: 0"]):  # the row numbers that pandas and R write
         header, table = header[1:], table[:, 1:]
-    column = _label_index(path, header, table, label_column)
+    column = _label_index(path, header, table, wanted)
     if not (valid := _is_label(table[:, column])).all():
         cause = f"the label {table[valid.argmin(), column]:g} is not a class number"
         raise InputError(f"{path}, line {lines[valid.argmin()]}: {cause}; see --label-column")
@@ -135,15 +137,26 @@ def _read_csv(path: PathLike, label_column: str | None) -> tuple[np.ndarray, np.
     return inputs, table[:, column]
 
 
-def _label_index(path: PathLike, header: list[str], table: np.ndarray, wanted: str | None) -> int:
-    names = [wanted.lower()] if wanted else LABEL_NAMES
-    if named := [name for name in names if name in header]:
+def _counts_columns(cells: list[str]) -> bool:
+    """0, 1, 2 or 1, 2, 3, or a longer count beside the 0 that heads a joined column of labels."""
+    count = list(map(str, range(len(cells) + 1)))
+    joined = len(cells) > 3 and cells in (["0", *count[:-2]], [*count[:-2], "0"])
+    return joined or cells in (count[:-1], count[1:])
+
+
+def _label_index(path: PathLike, header: list[str], table: np.ndarray, wanted: str) -> int:
+    is_coordinate = "x" in header and len(header) > 2
+    names = [wanted] if wanted else [n for n in LABEL_NAMES if n != "y" or not is_coordinate]
+    if len(named := [name for name in header if name in names]) == 1:
         return header.index(named[0])
     if wanted in ("first", "last"):
         return 0 if wanted == "first" else -1
-    advice = "pass --label-column with first, last or a name in the header"
-    if wanted or header:
-        raise InputError(f"{path}: no column is headed {' or '.join(names)}; {advice}")
-    if not np.ptp(table[:, 0]) and np.ptp(table[:, -1]) and _is_label(table[:, -1]).all():
-        raise InputError(f"{path}: the labels could be the first column or the last; {advice}")
-    return 0
+    if named:
+        cause = f"the labels could be under {' or '.join(named)}"
+    elif wanted or header:
+        cause = f"no column is headed {' or '.join(names)}"
+    elif not np.ptp(table[:, 0]) and np.ptp(table[:, -1]) and _is_label(table[:, -1]).all():
+        cause = "the labels could be the first column or the last"
+    else:
+        return 0
+    raise InputError(f"{path}: {cause}; give --label-column first, last or a name in the header")
