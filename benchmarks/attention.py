@@ -35,7 +35,7 @@ def main():
         for column, options in columns.items():
             name = f"attention-{model.stem}-{eps}-{column}"
             items = suite.certified_items(args, name, [args.data / model], eps, IMAGES, **options)
-            certified = {index for index, item in items.items() if item.certified}
+            certified = {index for index, item in items.items() if item.certified == 1}
             unsound += len(certified & set(map(int, entry["broken_images"].split())))
             counts.append(len(certified) if items else "")
             done[column] += items.values()

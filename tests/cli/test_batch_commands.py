@@ -80,6 +80,16 @@ def test_certify_prints_json(command):
     assert [item["certified"] for item in answer["items"]] == [1, 0]
 
 
+def test_certify_asks_what_sigmoids_are(command):
+    write_model(Path("m.onnx"), 2, "Sigmoid")
+    Path("d.csv").write_text("x,y,class\n2,1,0\n")
+    arguments = "certify", "m.onnx", "--data", "d.csv", "--eps", "0", "--score", "nll", "--json"
+    done = command(*arguments)
+    assert (done.status, done.out) == (2, "") and "--outputs" in done.err
+    answer = json.loads(command(*arguments, "--outputs", "probabilities").out)
+    assert answer["certified"] == pytest.approx(np.log1p(np.exp(-2)))
+
+
 @pytest.mark.parametrize(
     "arguments",
     [

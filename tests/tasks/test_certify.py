@@ -1,10 +1,17 @@
+import csv
+import hashlib
 import math
 
 import numpy as np
 import pytest
+import torch
 from tiny_files import write_model
 
 import tightmax as tm
+from tightmax.search import strategy
+from tightmax.tasks import certify, scores
+from tightmax.tasks.batch.journal import key_of
+from tightmax.tasks.batch.worker import Failure, attempt
 
 # The identity's margins at radius 0.1 are 0.8, -0.1 and -1.2.
 X = np.array([[1.0, 0.0], [0.5, 0.4], [1.0, 0.0]])
@@ -42,21 +49,118 @@ def test_an_ensembles_scores_enclose_the_known_worst_case(model, tmp_path, score
     assert worst <= result.certified < 1.1 * worst
 
 
-def test_a_failing_input_proves_nothing_and_the_rest_go_on(model, monkeypatch):
-    from tightmax.tasks import scores
+@pytest.fixture
+def failures(monkeypatch):
+    """Jobs run in this process, apart from those whose place in the run is given an outcome."""
+    planned = {}
 
-    real = scores.worst_score
+    def execute(work, *_):
+        for place, (key, job) in enumerate(work.items()):
+            yield key, planned.get(place) or attempt(lambda job=job: job.function(*job.sources))
 
-    def fail_on_label_0(nets, region, label, *arguments, **options):
-        return real(nets, region, label, *arguments, **options) if label else 1 / 0
+    monkeypatch.setattr(certify, "execute", execute)
+    return planned
 
-    monkeypatch.setattr(scores, "worst_score", fail_on_label_0)
-    items = tm.certify(tm.load(model), (X, Y), 0.1).items
-    assert [(i.certified, i.attacked, bool(i.error)) for i in items] == [
-        (0, 1, True),
-        (0, 1, True),
-        (0, 0, False),
-    ]
+
+def test_a_failed_job_gives_no_mean_and_the_finished_rows_resume(model, tmp_path, failures):
+    out, failures[0] = tmp_path / "out.csv", Failure("the worker process died with status -9")
+    with pytest.raises(tm.TightmaxError, match=r"input 0 failed.*died with status -9\n.*out.csv"):
+        tm.certify(model, (X, Y), 0.1, out=out)
+    before = out.read_text().splitlines()
+    rows = [(row["certified"], row["attacked"], row["clean"]) for row in csv.DictReader(before)]
+    assert rows == [("", "", ""), ("0.0", "0.0", "1.0"), ("0.0", "0.0", "0.0")]
+    failures.clear()
+    assert tm.certify(model, (X, Y), 0.1, out=out).certified == 1 / 3
+    assert out.read_text().splitlines()[2:] == before[2:]
+
+
+@pytest.mark.parametrize("score", ["accuracy", "nll", "brier"])
+@pytest.mark.parametrize(("module", "name"), [(scores, "worst_score"), (strategy, "_Search")])
+def test_an_exception_gives_no_mean(model, monkeypatch, score, module, name):
+    monkeypatch.setattr(module, name, lambda *_, **__: 1 / 0)
+    with pytest.raises(tm.TightmaxError, match=r"input 0 failed.*ZeroDivisionError"):
+        tm.certify(tm.load(model), (X, Y), 0.1, score=score)
+
+
+def test_a_job_stopped_for_time_is_unknown_but_has_its_clean_score(model, failures):
+    failures |= dict.fromkeys(range(3), Failure("the time ran out", 15.0, timed_out=True))
+    items = tm.certify(model, (X, Y), 0.1).items
+    assert [(i.certified, i.attacked, i.clean) for i in items] == [(0, 1, 1), (0, 1, 1), (0, 0, 0)]
+    loss = tm.certify(model, (X[:1], Y[:1]), 0.1, score="nll")
+    assert loss.clean == loss.attacked == pytest.approx(math.log1p(math.exp(-1)))
+    assert loss.certified >= math.log1p(math.exp(-0.8))
+
+
+def test_a_plain_module_is_refused():
+    with pytest.raises(tm.InputError, match=r"tightmax.load\(model, example\), not a Linear"):
+        tm.certify(torch.nn.Linear(2, 2), (X, Y), 0.1)
+
+
+def test_clean_accuracy_is_that_of_the_original(tmp_path):
+    """Over the reals class 0 leads by 2⁻³⁰, which float32 loses."""
+    net = tm.load(write_model(tmp_path / "m.onnx", 2, [[1, 1], [2**-30, 0]]))
+    result = tm.certify(net, ([[1.0, 1.0]], [0]), 0)
+    assert (result.certified, result.attacked, result.clean) == (0, 0, 0)
+
+
+@pytest.mark.parametrize("score", ["accuracy", "nll"])
+def test_format_1_rows_resume_unless_softmax_was_applied_twice(tmp_path, score, failures):
+    def stored_for(*layers):
+        models = [write_model(tmp_path / f"{n}.onnx", 2, *layers) for n in "ab"]
+        digests = [hashlib.sha256(path.read_bytes()).hexdigest() for path in models]
+        setting = (0.1, math.inf, None, score, 10.0), (None, True, True), digests
+        key = key_of(setting, 0, 0, hashlib.sha256(X[0].tobytes()).hexdigest())
+        header = "index,label,certified,attacked,clean,seconds,error,key,tightmax,format"
+        (tmp_path / "out.csv").write_text(f"{header}\n0,0,1.0,1.0,1.0,7.0,,{key},0.1.0,1\n")
+        return tm.certify(models, (X[:1], Y[:1]), 0.1, score=score, out=tmp_path / "out.csv")
+
+    assert stored_for(np.eye(2)).items[0].seconds == 7
+    assert stored_for(np.eye(2), "Softmax").items[0].seconds == 7
+    with pytest.raises(tm.InputError, match="other inputs"):
+        stored_for("LogSoftmax", "Exp")
+
+
+def summing(size):
+    """Class 0 leads by the mean of the input."""
+    return [[1 / size, 0]] * size
+
+
+PIXELS = np.random.default_rng(0).integers(0, 200, size=(2, 8, 8))
+
+
+@pytest.mark.parametrize("clip", [None, (0, 1)])
+@pytest.mark.parametrize(
+    "x",
+    [
+        PIXELS.astype(np.uint8),
+        PIXELS.reshape(2, 64).astype(np.float32),
+        PIXELS * 1.01,
+        PIXELS // 12,
+        torch.tensor(PIXELS, dtype=torch.float32, requires_grad=True),
+        [[0, 255, 3], [7, 0, 0]],
+    ],
+    ids=["uint8", "flat", "resized", "dark", "tensor", "tiny"],
+)
+def test_unscaled_pixels_stop_the_run(model, x, clip):
+    with pytest.raises(tm.InputError, match=r"look like unscaled pixels.*--clip 0 255"):
+        tm.certify(tm.load(model), (x, [0, 0]), 0.1, clip=clip)
+
+
+@pytest.mark.parametrize(
+    ("x", "clip"),
+    [
+        (PIXELS.astype(np.uint8), (0, 255)),
+        (PIXELS, (-math.inf, math.inf)),
+        (PIXELS / 255, None),
+        (PIXELS / 50 - 1, None),
+        (PIXELS[:, 0], None),
+        (PIXELS.reshape(2, 64) // 2, None),
+    ],
+    ids=["stated", "unlimited", "scaled", "standardised", "table", "wide table"],
+)
+def test_other_data_is_taken_as_it_is(tmp_path, x, clip):
+    net = tm.load(write_model(tmp_path / "m.onnx", x[0].size, summing(x[0].size)))
+    assert tm.certify(net, (x, [0, 0]), 0.1, clip=clip).certified == 1
 
 
 @pytest.mark.parametrize(
@@ -64,6 +168,8 @@ def test_a_failing_input_proves_nothing_and_the_rest_go_on(model, monkeypatch):
     [
         ({"eps": -1}, "eps must be"),
         ({"score": "f1"}, "score must be one of"),
+        ({"outputs": "odds"}, "outputs must be one of"),
+        ({"outputs": ["logits"] * 2}, "one for each model"),
         ({"norm": 3}, "norm must be"),
         ({"clip": (0, 0.9)}, "input 0 has the value 1.0, outside"),
         ({"data": (np.ones((3, 5)), Y)}, r"shape \[5\], but .* takes \[1, 2\]"),

@@ -8,7 +8,7 @@ from typing import Annotated
 import typer
 
 from tightmax.cli import flags, reporting
-from tightmax.cli.terminal import print_json, progress_bar, say
+from tightmax.cli.terminal import print_json, progress_bar
 from tightmax.core.options import Options
 
 
@@ -22,6 +22,14 @@ def certify(
         typer.Option(metavar="LOW HIGH", help="The range that inputs stay in."),
     ] = None,
     score: Annotated[str, typer.Option(help="accuracy, nll or brier.")] = "accuracy",
+    outputs: Annotated[
+        list[str] | None,
+        typer.Option(
+            metavar="KIND",
+            help="logits, probabilities or log-probabilities, where that cannot be told. "
+            "Give it once, or once for each model.",
+        ),
+    ] = None,
     timeout: Annotated[float, typer.Option(metavar="S", help="Seconds for each input.")] = 10,
     first: Annotated[
         int | None, typer.Option(min=1, metavar="N", help="Take only the first N inputs.")
@@ -57,6 +65,7 @@ def certify(
             norm=norm,
             clip=clip,
             score=score,
+            outputs=outputs,
             timeout=timeout,
             name=str(data),
             out=out,
@@ -70,8 +79,6 @@ def certify(
             device=device,
             memory=memory,
         )
-    if failed := [item for item in result.items if item.error]:
-        say(f"warning: {len(failed)} input(s) failed and count as unknown: {failed[0].error}")
     if json:
         print_json(dataclasses.asdict(result))
     else:

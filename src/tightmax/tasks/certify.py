@@ -7,15 +7,16 @@ import os
 import statistics
 import time
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
-from functools import partial
+from dataclasses import dataclass, field, replace
+from functools import cache, partial
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from tightmax.core.options import Deadline, Options
-from tightmax.errors import InputError
+from tightmax.errors import InputError, TightmaxError
 from tightmax.readers.files import PathLike
+from tightmax.readers.pixels import check_scale
 from tightmax.readers.tables import check_data, read_data
 from tightmax.tasks.batch import Outcomes, execute
 from tightmax.tasks.batch.journal import key_of, open_journal
@@ -26,20 +27,23 @@ from tightmax.tasks.startup import import_verifier
 if TYPE_CHECKING:
     from tightmax.core.graph import Network
 
-# What can be said of each score with no work at all: its worst value and its best.
-SCORES = {"accuracy": (0.0, 1.0), "nll": (math.inf, 0.0), "brier": (2.0, 0.0)}
+SCORES = ("accuracy", "nll", "brier")
+KINDS = ("logits", "probabilities", "log-probabilities")
 # How long a worker has to answer after its deadline before it is killed.
 GRACE_SECONDS = 5.0
 
 
 @dataclass(frozen=True)
 class Item:
-    """One input. Its true worst score lies between `certified` and `attacked`."""
+    """One input. Its true worst score lies between `certified` and `attacked`.
+
+    A job that failed has an `error` and no scores. Such an item stands only in a results file.
+    """
 
     index: int
     label: int
-    certified: float
-    attacked: float
+    certified: float = math.nan
+    attacked: float = math.nan
     clean: float = math.nan
     seconds: float = 0.0
     error: str = ""
@@ -86,6 +90,7 @@ class _Question:
     options: Options
     data_name: str
     top_label: int
+    kinds: tuple[str, ...] = ()
 
 
 def certify(
@@ -96,6 +101,7 @@ def certify(
     norm: float = math.inf,
     clip: tuple[float, float] | None = None,
     score: str = "accuracy",
+    outputs: str | Sequence[str] | None = None,
     timeout: float = 10,
     name: str = "the data",
     out: PathLike | None = None,
@@ -107,29 +113,40 @@ def certify(
 ) -> Certification:
     """Bound the mean worst-case `score` when each input may move by `eps`, staying within `clip`.
 
-    Several `models` are an ensemble, which predicts the mean of their probabilities. `data` is a
-    file, or arrays `(x, y)` that messages call `name`. `timeout` is for each input. Models given
-    as paths run on all cores or on a Dask `scheduler`, and resume from `out`; loaded ones run in
-    this process.
+    Several `models` are an ensemble, which predicts the mean of their probabilities. `outputs`
+    says whether they give "logits", "probabilities" or "log-probabilities", once for all or once
+    for each; it is needed only where that cannot be told. `data` is a file, or arrays `(x, y)` that
+    messages call `name`. `timeout` is for each input. Models given as paths run on all cores or on
+    a Dask `scheduler`, and resume from `out`; loaded ones run in this process.
     """
     if isinstance(data, str | os.PathLike):
         name, (x, y) = os.fspath(data), read_data(data)
     else:
         x, y = check_data(*data, source=name)
     clip = None if clip is None else (float(clip[0]), float(clip[1]))
-    asked = float(eps), float(norm), clip, score, float(timeout)
+    limits = None if clip == (-math.inf, math.inf) else clip
+    asked = float(eps), float(norm), limits, score, float(timeout)
     question = _Question(*asked, Options(**options), name, int(y.max()))
+    check_scale(x, clip, name)
     _check(question, x)
     members: list[Any] = list(models) if isinstance(models, list | tuple) else [models]
-    if not members:
-        raise InputError("certify needs at least one model")
+    stated = _stated_kinds(outputs, len(members))
     on_disk = all(isinstance(member, str | os.PathLike) for member in members)
     if not on_disk and (out or jobs or scheduler):
         raise InputError("out, jobs and scheduler need the models as paths to ONNX files")
     sources = tuple(map(Source.of, members)) if on_disk else ()
+    # Loading needs torch, so one model's accuracy leaves it to the workers where it can.
+    nets = cache(partial(_networks, members, question, x[0]))
 
     method = question.options.softmax, question.options.attack, question.options.branch
-    setting = asked, method, [source.digest for source in sources]
+    setting: tuple[object, ...] = asked, method, [source.digest for source in sources]
+    if score != "accuracy" or len(members) > 1:
+        from tightmax.tasks.outputs import kind_by_last_layer, kind_of
+
+        kinds = tuple(kind_of(net, x, kind) for net, kind in zip(nets(), stated, strict=True))
+        question = replace(question, kinds=kinds)
+        if kinds != tuple(map(kind_by_last_layer, nets())):  # which the digests already fix
+            setting += (kinds,)
     indices = {
         key_of(setting, index, int(y[index]), hashlib.sha256(row.tobytes()).hexdigest()): index
         for index, row in enumerate(x)
@@ -138,21 +155,39 @@ def certify(
     def outcomes_of(left: dict[str, int]) -> Outcomes:
         samples = {key: (question, i, x[i], int(y[i])) for key, i in left.items()}
         if not on_disk:
-            return _run_here(samples, members)
+            loaded = nets()
+            return ((k, attempt(partial(_score, loaded, *s))) for k, s in samples.items())
         limit = question.timeout + GRACE_SECONDS
         work = {
             k: Job(partial(_score_files, *s), limit, sources, _setup) for k, s in samples.items()
         }
         return execute(work, jobs, scheduler, question.options)
 
-    with open_journal(out, Item, list(indices), lambda item: bool(item.error), overwrite) as log:
+    with open_journal(out, Item, list(indices), _failed, overwrite) as log:
         progress(len(log.rows), len(x))
         left = {key: index for key, index in indices.items() if key not in log.rows}
+        if not left:
+            nets()  # no job will check that the stored rows answer a valid question
         with contextlib.closing(outcomes_of(left)) as outcomes:
             for key, outcome in outcomes:
-                log.add(key, _item(outcome, left[key], int(y[left[key]]), score))
+                index = left[key]
+                log.add(key, _item(outcome, nets, question, index, x[index], int(y[index])))
                 progress(len(log.rows), len(x))
-    return _summary(score, tuple(log.rows[key] for key in indices))
+                if out is None and _failed(log.rows[key]):
+                    break  # nothing would keep the rest
+    return _summary(score, tuple(log.rows[key] for key in indices if key in log.rows), out)
+
+
+def _stated_kinds(outputs: str | Sequence[str] | None, models: int) -> list[str | None]:
+    if not models:
+        raise InputError("certify needs at least one model")
+    stated: list[str | None] = [outputs] if isinstance(outputs, str) else [*(outputs or ())]
+    stated = stated or [None]
+    if unknown := [kind for kind in stated if kind not in (*KINDS, None)]:
+        raise InputError(f"outputs must be one of {', '.join(KINDS)}, not {unknown[0]!r}")
+    if len(stated) not in (1, models):
+        raise InputError(f"outputs names {len(stated)} kinds; give one, or one for each model")
+    return stated * (models // len(stated))
 
 
 def _check(question: _Question, x: np.ndarray) -> None:
@@ -174,33 +209,56 @@ def _check(question: _Question, x: np.ndarray) -> None:
         )
 
 
-def _item(outcome: object, index: int, label: int, score: str) -> Item:
-    """Bad input is the same for every item, so it ends the run. Other failures prove nothing."""
+def _networks(members: list[Any], question: _Question, x: np.ndarray) -> list[Network]:
+    """The models, loaded here and checked against an input."""
+    from tightmax.tasks.questions import as_network
+    from tightmax.tasks.scores import check_members
+
+    nets = list(map(as_network, members))
+    check_members(nets)
+    _fitted(x, nets[0], question)
+    return nets
+
+
+def _item(
+    outcome: object,
+    nets: Callable[[], list[Network]],
+    question: _Question,
+    index: int,
+    x: np.ndarray,
+    label: int,
+) -> Item:
+    """Bad input ends the run. A job stopped for time gets what can be had without a search."""
     if isinstance(outcome, Item):
         return outcome
     assert isinstance(outcome, Failure)
     if outcome.bad_input:
         raise InputError(outcome.reason)
-    return Item(index, label, *SCORES[score], seconds=outcome.seconds, error=outcome.reason)
+    if not outcome.timed_out:
+        return Item(index, label, seconds=outcome.seconds, error=outcome.reason)
+    unsearched = replace(question, timeout=0.0, options=Options(attack=False))
+    return replace(_score(nets(), unsearched, index, x, label), seconds=round(outcome.seconds, 3))
 
 
-def _summary(score: str, items: tuple[Item, ...]) -> Certification:
-    clean = [item.clean for item in items if not math.isnan(item.clean)]
+def _failed(item: Item) -> bool:
+    return bool(item.error) or any(map(math.isnan, (item.certified, item.attacked, item.clean)))
+
+
+def _summary(score: str, items: tuple[Item, ...], out: PathLike | None) -> Certification:
+    if failed := list(filter(_failed, items)):
+        others = f" and {len(failed) - 1} more" if len(failed) > 1 else ""
+        cause = failed[0].error or "the model's output is not a number"
+        kept = f"\nThe finished rows are in {out}, and a rerun tries the rest again" if out else ""
+        raise TightmaxError(
+            f"input {failed[0].index}{others} failed, so there is no mean to give: {cause}{kept}"
+        )
     return Certification(
         score,
         statistics.fmean(item.certified for item in items),
         statistics.fmean(item.attacked for item in items),
-        statistics.fmean(clean or [math.nan]),
+        statistics.fmean(item.clean for item in items),
         items,
     )
-
-
-def _run_here(samples: dict[str, Any], members: list[Any]) -> Outcomes:
-    from tightmax.readers import load
-
-    nets = [load(m) if isinstance(m, str | os.PathLike) else m for m in members]
-    for key, sample in samples.items():
-        yield key, attempt(partial(_score, nets, *sample))
 
 
 def _setup(*sources: Source) -> None:
@@ -224,8 +282,8 @@ def _score(
     started = time.monotonic()
     x = _fitted(x, nets[0], question)
     ball = Ball(x, question.eps, norm=question.norm, axis=None, clip=question.clip)
-    options = vars(question.options)
-    found = worst_score(nets, ball, label, question.score, timeout=question.timeout, **options)
+    settings = {"timeout": question.timeout, "kinds": question.kinds, **vars(question.options)}
+    found = worst_score(nets, ball, label, question.score, **settings)
     values = float(found.certified), float(found.attacked), float(found.clean)
     return Item(index, label, *values, round(time.monotonic() - started, 3))
 

@@ -2,7 +2,8 @@
 
 With `d_k = z_k − z_label`, the label's probability is `1/Σ exp(d_k)`. That is made of functions of
 one variable, which the search can tighten and split. The Brier score follows from its least mean
-and from a ceiling on each other class.
+and from a ceiling on each other class. Probabilities that are not a plain softmax have no such `z`,
+and are bounded as the graph computes them.
 """
 
 import math
@@ -11,6 +12,7 @@ from dataclasses import dataclass, replace
 from fractions import Fraction
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -26,12 +28,13 @@ from tightmax.core.results import Verdict
 from tightmax.core.rounding import LIBRARY_ULPS, gamma, inflate, round_down, round_up
 from tightmax.errors import InputError
 from tightmax.search.attack import attack
-from tightmax.search.extending import Extension, exact, split_head
+from tightmax.search.extending import Extension, exact
 from tightmax.search.problem import Problem, Progress
-from tightmax.search.strategy import ROUNDS, solve
+from tightmax.search.strategy import ROUNDS, Round, solve
 from tightmax.tasks import questions
 from tightmax.tasks.bounds import output_range
 from tightmax.tasks.margins import ONE, differences
+from tightmax.tasks.outputs import Classifier, kind_of
 from tightmax.tasks.verify import verify
 
 # The search stops once its score is this close to the attack's: a share of it, plus a floor.
@@ -63,37 +66,86 @@ class ScoreBounds:
 
 @torch.no_grad()
 def worst_score(
-    nets: Sequence[Network], region: Ball, label: int, score: str, *, timeout: float, **options: Any
+    nets: Sequence[Network],
+    region: Ball,
+    label: int,
+    score: str,
+    *,
+    timeout: float,
+    kinds: Sequence[str] = (),
+    **options: Any,
 ) -> ScoreBounds:
-    """The ensemble predicts the mean of its members' probabilities."""
+    """The ensemble predicts the mean of its members' probabilities.
+
+    `kinds` says what each member's outputs are. By default they are judged around this region.
+    """
     deadline, chosen = Deadline.after(timeout), questions.checked_options(**options)
+    first = nets[0]
+    check_members(nets)
+    inputs, label = questions.as_input_set(region, first), questions.as_label(label, first)
+    centre = fitted(as_numbers(region.x, "x"), first.input_shape)
+    if score == "accuracy" and len(nets) == 1:
+        return _accuracy(first, region, centre, label, chosen, deadline)
+    kinds = kinds or [kind_of(net, centre[None].numpy()) for net in nets]
+    members = [Classifier(net, kind) for net, kind in zip(nets, kinds, strict=True)]
+    if score == "accuracy":
+        return _accuracy(_as_network(members), region, centre, label, chosen, deadline)
+    scorer: _Ensemble | _Probabilities
+    if (gaps := _gaps(members, label)) is not None:
+        scorer = _Ensemble(gaps, inputs, label, chosen)
+    else:
+        scorer = _Probabilities(_mean_probabilities(members), inputs, label, chosen)
+    certified, worst = (scorer.nll if score == "nll" else scorer.brier)(deadline)
+    points = torch.cat([centre[None], inputs.project(worst.cpu())])
+    scores = _scores(scorer.log_probabilities(points), label, score)
+    return ScoreBounds(certified, float(scores.max()), float(scores[0]))
+
+
+def check_members(nets: Sequence[Network]) -> None:
+    """They must be classifiers of the same inputs and classes."""
     first = nets[0]
     for net in nets:
         if net.input_shape != first.input_shape or net.output_shape != first.output_shape:
             raise InputError(f"an ensemble's members must have the same shapes: {first}, {net}")
-    inputs, label = questions.as_input_set(region, first), questions.as_label(label, first)
-    centre = fitted(as_numbers(region.x, "x"), first.input_shape)
-    if score == "accuracy":
-        net = first if len(nets) == 1 else _as_network(nets)
-        output = net.graph.evaluate(centre[None]).flatten()
-        if int((output >= output[label]).sum()) != 1:
-            return ScoreBounds(0.0, 0.0, 0.0)
-        verdict = verify(net, region, label, timeout=max(deadline.remaining, 0), **options).verdict
-        return ScoreBounds(float(verdict == Verdict.PROVED), float(verdict != Verdict.REFUTED), 1.0)
-    ensemble = _Ensemble(_gaps(nets, label), inputs, label, chosen)
-    certified, worst = (ensemble.nll if score == "nll" else ensemble.brier)(deadline)
-    points = torch.cat([centre[None], inputs.project(worst.cpu())])
-    scores = _scores(ensemble.gaps.evaluate(points), label, score)
-    return ScoreBounds(certified, float(scores.max()), float(scores[0]))
+    questions.as_label(0, first)
 
 
-def _gaps(nets: Sequence[Network], label: int) -> Graph:
-    """`d`, with a row for each member."""
-    built, classes = Extension(nets[0].input_shape), math.prod(nets[0].output_shape)
+def _accuracy(
+    net: Network, region: Ball, centre: Tensor, label: int, options: Options, deadline: Deadline
+) -> ScoreBounds:
+    output = np.ravel(net.original(centre.numpy().astype(net.dtype)))
+    if not (np.delete(output, label) < output[label]).all():
+        return ScoreBounds(0.0, 0.0, 0.0)
+    result = verify(net, region, label, timeout=max(deadline.remaining, 0), **vars(options))
+    _raise_failure(result.reason)
+    proved, refuted = result.verdict == Verdict.PROVED, result.verdict == Verdict.REFUTED
+    return ScoreBounds(float(proved), float(not refuted), 1.0)
+
+
+def _raise_failure(reason: str) -> None:
+    """The search turns an exception into a reason, but what it then leaves is no measurement."""
+    if reason.lower().startswith("the search failed"):
+        raise RuntimeError(reason)
+
+
+def _solved(
+    problem: Problem, options: Options, deadline: Deadline, rounds: tuple[Round, ...]
+) -> Progress:
+    progress = solve(problem, options, deadline, rounds)
+    _raise_failure(progress.obstacle)
+    return progress
+
+
+def _gaps(members: Sequence[Classifier], label: int) -> Graph | None:
+    """`d`, with a row for each member, if they all have logits."""
+    first = members[0].net
+    built, classes = Extension(first.input_shape), math.prod(first.output_shape)
     rows = []
-    for index, net in enumerate(nets):
-        own = built.forms(built.include(split_head(net.graph)[0]), differences(label, classes))
-        place = ops.Scatter(0, torch.tensor([index]), len(nets))
+    for index, member in enumerate(members):
+        if (logits := member.logits) is None:
+            return None
+        own = built.forms(built.include(logits), differences(label, classes))
+        place = ops.Scatter(0, torch.tensor([index]), len(members))
         rows.append(built.add(place, built.reshape(own, 1, -1)))
     built.total(rows)
     return built.graph
@@ -107,28 +159,38 @@ def _mean(built: Extension, value: int) -> int:
     )
 
 
-def _as_network(nets: Sequence[Network]) -> Network:
-    built = Extension(nets[0].input_shape)
-    _mean(built, built.add(ops.Softmax(), built.include(_gaps(nets, 0))))
+def _mean_probabilities(members: Sequence[Classifier]) -> Graph:
+    built = Extension(members[0].net.input_shape)
+    if (gaps := _gaps(members, 0)) is not None:
+        _mean(built, built.add(ops.Softmax(), built.include(gaps)))
+    else:
+        total = built.total([member.add_probabilities(built) for member in members])
+        built.add(ops.Scale(exact([Fraction(1, len(members))])), total)
+    return built.graph
 
-    def probabilities(net: Network, x: Any) -> Tensor:
-        output = torch.tensor(net.original(x.astype(net.dtype))).double().flatten()
-        return output if isinstance(split_head(net.graph)[1], ops.Softmax) else output.softmax(0)
 
+def _as_network(members: Sequence[Classifier]) -> Network:
     def original(x: Any) -> Any:
-        return torch.stack([probabilities(net, x) for net in nets]).mean(0).numpy()
+        return torch.stack([member.original_probabilities(x) for member in members]).mean(0).numpy()
 
-    return Network(built.graph, original, min(net.dtype for net in nets), "the ensemble")
+    dtype = min(member.net.dtype for member in members)
+    return Network(_mean_probabilities(members), original, dtype, "the ensemble")
 
 
-def _scores(gaps: Tensor, label: int, score: str) -> Tensor:
-    """For a batch (points, members, classes)."""
-    logs = gaps.log_softmax(-1).logsumexp(1) - math.log(gaps.shape[1])
+def _scores(logs: Tensor, label: int, score: str) -> Tensor:
+    """For log-probabilities (points, classes)."""
     if score == "nll":
         return -logs[:, label]
     errors = logs.exp()
     errors[:, label] -= 1
     return errors.square().sum(1)
+
+
+def _add_negated_brier(built: Extension, probabilities: int, label: int) -> None:
+    classes = range(built.graph.shape_of(probabilities)[-1])
+    target = ops.Shift(exact([-ONE * (k == label) for k in classes]))
+    squares = built.add(ops.Square(), built.add(target, probabilities))
+    built.forms(squares, [dict.fromkeys(classes, -ONE)])
 
 
 def _enough_for_nll(probability: float) -> float:
@@ -140,6 +202,39 @@ def _enough_for_brier(probability: float) -> float:
 
 
 @dataclass(frozen=True)
+class _Probabilities:
+    """The scores of a `graph` that gives the probabilities themselves. They need not sum to 1."""
+
+    graph: Graph
+    region: InputSet
+    label: int
+    options: Options
+
+    def log_probabilities(self, points: Tensor) -> Tensor:
+        return self.graph.evaluate(points).relu().log()
+
+    def nll(self, deadline: Deadline) -> tuple[float, Tensor]:
+        built = Extension(self.graph.input_shape)
+        built.forms(built.include(self.graph), [{self.label: ONE}])
+        least, worst = self._least(built.graph, _enough_for_nll, deadline)
+        return float(round_up(-least.relu().log(), LIBRARY_ULPS)), worst
+
+    def brier(self, deadline: Deadline) -> tuple[float, Tensor]:
+        built = Extension(self.graph.input_shape)
+        _add_negated_brier(built, built.include(self.graph), self.label)
+        least, worst = self._least(built.graph, lambda n: (1 + SHARE) * n - BRIER_FLOOR, deadline)
+        return float(-least), worst
+
+    def _least(
+        self, graph: Graph, enough: Callable[[float], float], deadline: Deadline
+    ) -> tuple[Tensor, Tensor]:
+        graph, region = cast((graph, self.region), torch.float64, self.options.device)
+        problem = Problem(graph, region, ((0,),), enough=enough)
+        progress = _solved(problem, self.options, deadline.share(0.95), FOR_THE_MEAN)
+        return torch.tensor(progress.certified[0], dtype=torch.float64), progress.worst
+
+
+@dataclass(frozen=True)
 class _Ensemble:
     """`nll` and `brier` give an upper bound on the score, and a batch of bad inputs."""
 
@@ -147,6 +242,10 @@ class _Ensemble:
     region: InputSet
     label: int
     options: Options
+
+    def log_probabilities(self, points: Tensor) -> Tensor:
+        gaps = self.gaps.evaluate(points)
+        return gaps.log_softmax(-1).logsumexp(1) - math.log(gaps.shape[1])
 
     def nll(self, deadline: Deadline) -> tuple[float, Tensor]:
         ranges = self._gap_ranges(deadline.share(0.6))
@@ -188,7 +287,7 @@ class _Ensemble:
             tuple((row,) for row in rows),
             enough=lambda reached: min(reached - CLOSE, -FAINT),
         )
-        progress = solve(problem, self.options, deadline, FOR_ONE_GAP)
+        progress = _solved(problem, self.options, deadline, FOR_ONE_GAP)
         found = progress.enclosure.boxes if progress.enclosure else built.known({}, region.centre)
         *ranges, last = found[: d + 1]
         upper = torch.zeros_like(last.upper).flatten()
@@ -211,7 +310,7 @@ class _Ensemble:
             enough=enough,
             known=built.known(dict(enumerate(ranges)), region.centre),
         )
-        progress = solve(problem, self.options, deadline, FOR_THE_MEAN)
+        progress = _solved(problem, self.options, deadline, FOR_THE_MEAN)
         progress.certify(0, float(self._mean_ranges(ranges[-1]).lower[self.label]))
         return torch.tensor(progress.certified[0], dtype=torch.float64).relu(), progress.worst
 
@@ -223,10 +322,8 @@ class _Ensemble:
         )
 
     def _brier_attack(self, deadline: Deadline) -> Tensor:
-        (built, d), classes = self._extension(), range(self.gaps.output_shape[1])
-        target = ops.Shift(exact([-ONE * (k == self.label) for k in classes]))
-        errors = built.add(target, _mean(built, built.add(ops.Softmax(), d)))
-        built.forms(built.add(ops.Square(), errors), [dict.fromkeys(classes, -ONE)])
+        built, d = self._extension()
+        _add_negated_brier(built, _mean(built, built.add(ops.Softmax(), d)), self.label)
         progress = Progress(Problem(*self._on_device(built.graph), ((0,),), enough=lambda _: 0.0))
         if self.options.attack:
             attack(progress, 8, 20, deadline)
