@@ -16,6 +16,7 @@ from tightmax.engines import folding, generators, mapping
 from tightmax.engines.crossing import Crossing
 from tightmax.engines.forward import Effort, enclose
 
+BANDED = [ops.Relu, ops.Exp, ops.Gelu]
 SMOOTH = [kind for kind in ACTIVATIONS if getattr(kind, "jerk", None)]
 
 
@@ -47,22 +48,35 @@ def test_errors_folded_as_powers(kind):
     assert used.called
 
 
-@pytest.mark.parametrize("kind", [ops.Relu, ops.Exp, ops.Gelu], ids=lambda kind: kind.__name__)
+@pytest.mark.parametrize("kind", BANDED, ids=lambda kind: kind.__name__)
+@mock.patch.object(folding, "by_parabolas", lambda *_: None)
 def test_errors_folded_as_bands(kind):
+    """A smooth curve comes to this only where parabolas are no tighter."""
     with mock.patch.object(folding, "by_band", wraps=folding.by_band) as used:
         assert not wide_layer_escapes(kind, Effort(1))
-    assert used.called or kind is ops.Gelu
+    assert used.called
 
 
-def test_a_fold_that_is_too_small_is_caught():
+def shrunk_folds():
     spread = folding._spread
 
     def smaller(*arguments):
         found = spread(*arguments)
         return replace(found, generators=0.7 * found.generators)
 
-    with mock.patch.object(folding, "_spread", smaller):
+    return mock.patch.object(folding, "_spread", smaller)
+
+
+def test_a_fold_that_is_too_small_is_caught():
+    with shrunk_folds():
         assert any(wide_layer_escapes(kind, Effort()) for kind in SMOOTH)
+
+
+@pytest.mark.parametrize("kind", BANDED, ids=lambda kind: kind.__name__)
+@mock.patch.object(folding, "by_parabolas", lambda *_: None)
+def test_a_band_that_is_folded_too_small_is_caught(kind):
+    with shrunk_folds():
+        assert wide_layer_escapes(kind, Effort(1))
 
 
 @pytest.mark.parametrize("room", [True, False])
