@@ -1,5 +1,6 @@
 """Networks so small that the least value of an output can be found without the verifier."""
 
+import contextlib
 import itertools
 from dataclasses import dataclass
 
@@ -7,7 +8,17 @@ import numpy as np
 import torch
 from scipy.optimize import linprog
 from soundness import exact
-from soundness.networks import chain, descend, inside, samples, tensor
+from soundness.networks import (
+    EVERY_LAYER,
+    NORMS,
+    chain,
+    descend,
+    inside,
+    pick,
+    samples,
+    specimen,
+    tensor,
+)
 
 import tightmax as tm
 from tightmax import ops
@@ -16,11 +27,12 @@ from tightmax.core.graph import Graph
 from tightmax.core.input_set import InputSet
 from tightmax.core.options import Deadline, Options
 from tightmax.engines.forward import Effort, enclose
+from tightmax.engines.intervals import Undefined
 from tightmax.search.problem import Problem, Progress
 
 OPTIONS = Options(attack=False)
-# Seconds for a search that should end by itself long before.
-PATIENCE = 30
+# Batches for a search that should end by itself long before.
+PATIENCE = 3000
 
 
 @dataclass(frozen=True, eq=False)
@@ -46,6 +58,21 @@ class Solved:
     def progress(self, goal):
         """For a search that stops at a bound above `goal`."""
         return Progress(Problem(self.graph, self.region, (self.rows,), enough=lambda _: goal))
+
+
+def tiny_networks(count, layers=EVERY_LAYER, norms=("box", "box", *NORMS), depth=2):
+    """Of up to four inputs, so that samples come near every extreme. Each has finite ranges."""
+    rngs, found = map(np.random.default_rng, itertools.count()), 0
+    while found < count:
+        rng = next(rngs)
+        names = [pick(rng, layers) for _ in range(rng.integers(depth) + 1)]
+        shape, radius = pick(rng, ((1, 1), (1, 2), (2, 1), (2, 2))), pick(rng, (0.03, 0.3, 1, 2))
+        drawn = specimen(rng, names, shape, pick(rng, norms), radius)
+        with contextlib.suppress(Undefined):
+            enclosure = enclose(drawn.graph, drawn.region, OPTIONS, Effort(), Deadline())
+            if all(box.magnitude.max() < 1e3 for box in enclosure.boxes):
+                found += 1
+                yield rng, drawn, enclosure
 
 
 def by_descent(rng, found, rows=(0,)):

@@ -3,12 +3,13 @@
 import functools
 import math
 from dataclasses import replace
-from unittest import mock
 
 import numpy as np
 import pytest
 import torch
+from search.condensed_problems import check_statements, condensed_at, holds
 from search.small_problems import OPTIONS, PATIENCE, by_descent, by_enumeration
+from soundness.clock import after_batches
 from soundness.networks import chain, samples, specimen, tensor
 from soundness.trials import random_positions
 
@@ -20,7 +21,6 @@ from tightmax.core.interval import Interval
 from tightmax.core.options import Deadline
 from tightmax.engines.backward import lower_bounds
 from tightmax.engines.tuning import tuned_positions
-from tightmax.search import condensing
 from tightmax.search.condensed import Condensed, Stage
 from tightmax.search.condensing import condense
 from tightmax.search.moments import choose_certificate
@@ -62,9 +62,9 @@ def semidefinite_bound(problem, steps=30):
     return certified_bound(lifted, choose_certificate(lifted, steps, Deadline()))
 
 
-def branched(problem, small, goal, seconds, options=OPTIONS):
+def branched(problem, small, goal, batches, options=OPTIONS):
     progress = small.progress(goal)
-    UnitSplitting(problem, lambda points: points, progress, 0, options).run(Deadline.after(seconds))
+    UnitSplitting(problem, lambda points: points, progress, 0, options).run(after_batches(batches))
     return progress.certified[0]
 
 
@@ -90,52 +90,35 @@ def test_with_every_unit_open_it_is_the_network(layers):
 
 
 def with_true_arguments(small, units, rng):
-    """A condensed problem, some inputs, and what its units' arguments and rows really are there."""
-    with mock.patch.object(condensing, "_forms", wraps=condensing._forms) as watched:
-        problem = condensed(small, units, rng)
-    points = torch.cat([small.point[None], samples(rng, small.region, 255)])
-    values = [value.flatten(1) for value in small.graph.trace(points)]
-    arguments = [
-        own.shift + sum(values[v] @ form.flatten(1).T for v, form in own.forms.items())
-        for own in (call.args[1] for call in watched.call_args_list)
-    ]
-    return problem, values[0], torch.cat(arguments, 1), values[-1][:, 0]
-
-
-def holds(ranges, z):
-    return ((ranges.lower <= z + 1e-9) & (z - 1e-9 <= ranges.upper)).all()
+    enclosure, points = small.enclosure(), samples(rng, small.region, 255)
+    positions = random_positions(rng, enclosure, small.objective)
+    points = torch.cat([small.point[None], points])
+    return condensed_at(points, enclosure, small.objective, positions, units)
 
 
 @pytest.mark.parametrize("units", [6, 200])
 @pytest.mark.parametrize("name", NETWORKS)
 class TestAtTrueInputs:
     def test_all_that_it_states(self, name, units):
-        problem, x, z, row = with_true_arguments(solved(name), units, np.random.default_rng(0))
-        e = problem.residues(z)
-        stated = x @ problem.on_input.T + e @ problem.on_residues.T + problem.shift
-        assert holds(problem.ranges, z) and holds(Interval.around(stated, problem.noise), z)
-        for stage in problem.stages:
-            assert not problem.on_residues[stage.span, stage.start :].any()
-        gains = problem.weight * e + problem.pull * z + problem.gain
-        groups = torch.zeros(len(x), problem.units + 1).double().index_add(1, problem.group, gains)
-        most = x @ problem.slope[0] + problem.offset + groups[:, 0] + groups[:, 1:].relu().sum(1)
-        assert (most <= row + 1e-9).all()
+        check_statements(*with_true_arguments(solved(name), units, np.random.default_rng(0)))
 
     def test_a_domain_keeps_its_inputs_and_stays_below_them(self, name, units):
         rng = np.random.default_rng(1)
-        problem, _, z, row = with_true_arguments(solved(name), units, rng)
+        problem, _, z, rows = with_true_arguments(solved(name), units, rng)
         near = (
             z.lerp(end, tensor(rng.random(z.shape) ** 4)) for end in vars(problem.ranges).values()
         )
         unit = torch.tensor(rng.integers(problem.units, size=(len(z), 1)))
         ranges = Pairs(problem).narrowed(Interval(*near), unit)
-        assert holds(ranges, z)
+        assert holds(ranges, z, 1e-9)
         exact, split = Lagrangian.of(problem), torch.ones(16, 2 * problem.units, dtype=torch.bool)
         ranges = Interval(ranges.lower[:16], ranges.upper[:16])
         rough, rough_ranges = cast((exact, ranges), torch.float32)
         start = exact.start().repeat(16, 1)
         settings = rough.tuned(rough_ranges, split, start, Pace(12, 0.2), math.inf)[0].double()
-        assert (exact.dual(ranges, problem.lines(ranges), settings).bound <= row[:16] + 1e-9).all()
+        assert (
+            exact.dual(ranges, problem.lines(ranges), settings).bound <= rows[:16, 0] + 1e-9
+        ).all()
 
 
 @pytest.mark.parametrize("units", [6, 200])
@@ -167,7 +150,7 @@ class TestBelowTheLeastValue:
     def test_branching_towards_a_false_goal(self, name, units):
         small = solved(name)
         goal = float(small.least) + 1e-9
-        assert -math.inf < branched(condensed(small, units), small, goal, 0.05) <= small.least
+        assert -math.inf < branched(condensed(small, units), small, goal, 4) <= small.least
 
 
 @pytest.mark.parametrize("seed", range(4))
@@ -177,8 +160,8 @@ def test_splitting_rectifiers_reaches_the_enumerated_minimum(seed):
     root = float(lower_bounds(small.enclosure(), small.objective))
     goal = least - 0.02 * (least - root) - 1e-6
     assert goal < branched(problem, small, goal, PATIENCE) <= small.least
-    assert branched(problem, small, least + 1e-9, 0.1) <= small.least
-    assert branched(problem, small, least + 1e-9, 0.1, replace(OPTIONS, memory=1e-6)) <= small.least
+    assert branched(problem, small, least + 1e-9, 8) <= small.least
+    assert branched(problem, small, least + 1e-9, 8, replace(OPTIONS, memory=1e-6)) <= small.least
     assert semidefinite_bound(problem) <= small.least
 
 
@@ -215,7 +198,7 @@ def test_fixing_monotone_inputs_keeps_the_least_value(name):
     assert not (stated_rows(fixed, moved, noise) > stated_rows(whole, points, noise) + 1e-9).any()
     problem = fixed.without_fixed_inputs()[0]
     assert not semidefinite_bound(problem) > small.least
-    assert branched(problem, small, float(small.least) + 1e-9, 0.05) <= small.least
+    assert branched(problem, small, float(small.least) + 1e-9, 4) <= small.least
 
 
 def test_a_nearly_linear_problem_has_its_inputs_fixed():

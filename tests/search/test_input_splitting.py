@@ -1,18 +1,24 @@
 """Branching on the input reaches the least value, and never passes it."""
 
+import itertools
 import math
 from dataclasses import replace
 
 import numpy as np
 import pytest
 import torch
-from search.small_problems import OPTIONS, PATIENCE, by_descent, by_enumeration
-from soundness.networks import specimen, tensor
+from search.condensed_problems import HAIR, holds
+from search.small_problems import OPTIONS, PATIENCE, by_descent, by_enumeration, tiny_networks
+from soundness import exact
+from soundness.clock import after_batches
+from soundness.networks import pick, samples, specimen, tensor
 
+from tightmax.core.interval import Interval
 from tightmax.core.options import Deadline
 from tightmax.engines.backward import lower_bounds
-from tightmax.search.frontier import Frontier
-from tightmax.search.input_splitting import InputSplitting
+from tightmax.search import input_splitting
+from tightmax.search.input_splitting import InputSplitting, suits
+from tightmax.search.problem import Problem, Progress
 
 PROBLEMS = {
     "rectifiers": lambda rng: by_enumeration(rng, 3),
@@ -28,8 +34,8 @@ PROBLEMS = {
 def split(small, goal, *pauses, options=OPTIONS):
     progress = small.progress(goal)
     search = InputSplitting(small.enclosure(), progress, options, Deadline())
-    for seconds in pauses:
-        search.run(Deadline.after(seconds))
+    for batches in pauses:
+        search.run(after_batches(batches))
     return progress.certified[0]
 
 
@@ -41,28 +47,99 @@ def test_it_converges_from_below(name, seed):
     goal = float(least - (least - root) / 20 - 1e-6)
     assert goal < split(small, goal, 0, PATIENCE) <= least
     false = float(least) + 1e-12
-    assert -math.inf < split(small, false, 0, 0.05, 0.05) <= least
-    assert split(small, false, 0.05, options=replace(OPTIONS, memory=2e-6)) <= least
+    assert -math.inf < split(small, false, 0, 8, 8) <= least
+    assert split(small, false, 8, options=replace(OPTIONS, memory=2e-6)) <= least
 
 
-@pytest.mark.parametrize("budget", [0, 400, 1e6])
-def test_the_frontier_never_loses_a_domain(budget):
-    """Each domain carries its own bound, so that mixing them up would show."""
-    rng, frontier, left = np.random.default_rng(0), Frontier(budget), []
-    for _ in range(40):
-        bounds = tensor(rng.normal(size=rng.integers(1, 9)))
-        frontier.push(bounds, (bounds[:, None].clone(),), 1.0)
-        left += bounds.tolist()
-        assert frontier.bound == min(left)
+def random_boxes(rng, whole, count):
+    """Parts of a box, and points (points, boxes, entries) in each, half of them at corners."""
+    shares = tensor(rng.random((2, count, whole.lower.numel()))).sort(0).values
+    boxes = Interval(*whole.lower.flatten().lerp(whole.upper.flatten(), shares))
+    shares = tensor(rng.random((512, *boxes.lower.shape)))
+    shares[::2] = torch.where(shares[1::2] < 0.3, shares[::2], shares[::2].round())
+    return boxes, boxes.lower.lerp(boxes.upper, shares)
+
+
+def heights(planes, points):
+    """(points, ..., boxes)"""
+    return torch.einsum("...df,pdf->p...d", planes.slope, points) + planes.offset
+
+
+def random_planes(rng, *shape):
+    slope = tensor(rng.normal(size=shape) * (rng.random(shape) < 0.9))
+    return input_splitting._Planes(slope, tensor(rng.normal(size=shape[:-1])) / 3)
+
+
+def test_a_plane_s_least_value_is_that_of_its_lowest_corner():
+    rng = np.random.default_rng(0)
+    boxes, _ = random_boxes(rng, Interval(tensor([-1] * 3), tensor([1] * 3)), 100)
+    planes = random_planes(rng, 2, 100, 3)
+    corners = torch.where(planes.slope > 0, boxes.lower, boxes.upper)
+    true = (exact.exact(planes.slope) * exact.exact(corners)).sum(-1) + exact.exact(planes.offset)
+    least = planes.least(boxes)
+    assert not exact.escapes(Interval(least, least + 1e-12), true)
+
+
+def test_a_box_sheds_only_points_that_settle_every_clause():
+    rng, shrunk = np.random.default_rng(0), 0
+    for clauses, rows, entries in itertools.product((1, 2), (1, 3), (1, 2, 3)):
+        whole = Interval(tensor([-1] * entries), tensor([1] * entries))
+        (boxes, points), level = random_boxes(rng, whole, 200), rng.normal() / 3
+        planes = random_planes(rng, clauses, rows, 200, entries)
+        left = input_splitting._clipped(planes, boxes, level)
+        gone = ((points < left.lower) | (points > left.upper)).any(-1)
+        assert (heights(planes, points).amax(2).amin(1) > level)[gone].all()
+        shrunk += int((gone.any(0) & ~gone.all(0)).sum())
+    assert shrunk > 400
+
+
+def splittable(count):
+    """Those made of elementwise layers alone have their boxes bounded in batches."""
+    elementwise = tiny_networks(count, ("rectifier", "perceptron", "residual"), ("box",), 3)
+    networks = itertools.chain(elementwise, tiny_networks(count // 2, norms=("box",)))
+    return (found for found in networks if suits(found[1].region))
+
+
+def test_the_planes_and_ranges_of_a_box_hold_in_it():
+    batched = set()
+    for rng, found, enclosure in splittable(40):
+        parts = input_splitting._Boxes(enclosure, OPTIONS, Deadline())
+        lower, upper, *ends = parts.start()
+        whole = parts.inputs(torch.cat([lower, upper]), found.region.centre)
+        assert holds(Interval(*whole), samples(rng, found.region, 16), 0)
+        boxes, points = random_boxes(rng, Interval(lower, upper), 4)
+        planes, _, ends = parts.bound(boxes, [end.expand(4, *end.shape[1:]) for end in ends])
+        values = found.graph.trace(parts.inputs(points.flatten(0, 1), found.region.centre))
+        values = [value.unflatten(0, points.shape[:2]) for value in values]
+        assert (heights(planes, points) <= values[-1].mT + HAIR).all()
+        for layer, *known in zip(parts.layers, ends[::2], ends[1::2], strict=True):
+            assert holds(Interval(*known), values[found.graph.nodes[layer - 1].inputs[0]])
+        batched.add(parts.batched)
+    assert batched == {True, False}
+
+
+CLAUSES = (((0,),), ((1,), (2,)), ((2, 0),), ((0, 1), (2,)))
+
+
+def test_every_input_keeps_a_box_with_a_bound_below_it():
+    """The goal is just too low, just too high, or higher than the margins of many inputs."""
+    gaps = []
+    for rng, found, enclosure in splittable(50):
+        clauses, points = pick(rng, CLAUSES), samples(rng, found.region, 2048)
+        outputs = found.graph.evaluate(points)
+        margins = torch.stack([outputs[:, rows].amax(1) for rows in clauses]).amin(0)
+        least, spread = float(margins.min()), float(margins.max() - margins.min()) + 1e-6
+        goal = least + spread * pick(rng, (-0.03, 1e-6, 0.1, 0.5, 2))
+        problem = Problem(found.graph, found.region, clauses, enough=lambda _, goal=goal: goal)
+        search = InputSplitting(enclosure, Progress(problem), OPTIONS, Deadline())
+        search.run(after_batches(5))
+        frontier, x = search.frontier, points.flatten(1)[:, search.parts.free]
+        promised = torch.full_like(margins, frontier.dropped)
         if frontier.size:
-            popped, (own,) = frontier.pop(3)
-            assert torch.equal(popped, own[:, 0])
-            left = [bound for bound in left if bound not in popped.tolist()]
-
-
-@pytest.mark.parametrize("bound", [math.nan, math.inf])
-def test_a_domain_without_a_real_bound_stays_open(bound):
-    pushed, dropped = Frontier(1e6), Frontier(1e6)
-    pushed.push(tensor([1, bound]), (tensor([0, 0]),), 0.0)
-    dropped.drop(tensor([1, bound]))
-    assert pushed.bound == dropped.bound == -math.inf
+            bounds, (_, lower, upper, *_) = frontier.pop(frontier.size)
+            within = ((lower[:, None] <= x) & (x <= upper[:, None])).all(2)
+            promised = promised.minimum(bounds[:, None].where(within, math.inf).amin(0))
+        assert (promised <= margins + HAIR).all()
+        assert max(search.progress.certified) <= least + HAIR
+        gaps.append((least - min(search.progress.certified)) / spread)
+    assert np.median(gaps) < 0.01

@@ -2,10 +2,13 @@
 
 import numpy as np
 import pytest
+from search.condensed_problems import holds
+from search.small_problems import tiny_networks
 from soundness import exact
-from soundness.networks import samples, specimen
+from soundness.networks import samples, specimen, tensor
 from soundness.trials import misses
 
+from tightmax import ops
 from tightmax.core.options import Deadline, Options
 from tightmax.engines.forward import Effort, enclose
 from tightmax.engines.intervals import Undefined
@@ -31,3 +34,20 @@ def test_it_is_the_same_function(layer):
         own, spelt = (exact.trace(each, points[0])[-1] for each in (found.graph, graph))
         assert abs(own - spelt).max() < 1e-12
     assert bounded
+
+
+def test_the_outputs_agree_and_the_known_ranges_hold():
+    layers, kinds = ("gate", "gram", "norm", "softmax", "log_softmax", "attention"), set()
+    for rng, found, enclosure in tiny_networks(80, layers):
+        if (spelt := spelt_out(enclosure)) is None:
+            continue
+        (graph, known), points = spelt, samples(rng, found.region, 6)
+        if graph.evaluate(points).isnan().all():  # a row is wholly masked
+            continue
+        for point in points:
+            values = exact.trace(graph, point)
+            assert abs(values[-1] - exact.trace(found.graph, point)[-1]).max() < 1e-12
+            for box, value in zip(known, values, strict=True):
+                assert holds(box, tensor(value.astype(float)))
+        kinds |= {type(node.op) for node in found.graph.nodes}
+    assert kinds >= {ops.Multiply, ops.MatMul, ops.Softmax, ops.LogSoftmax, ops.Normalize}

@@ -12,7 +12,8 @@ from unittest import mock
 
 import numpy as np
 import torch
-from soundness import exact
+from soundness import exact, writing
+from soundness.clock import counted_branching
 from soundness.networks import as_network, descend, pick, random_specimen, samples, tensor
 
 import tightmax as tm
@@ -44,14 +45,19 @@ STAGES = {
 WEIGHTS = (Fraction(1), Fraction(-1), Fraction(2), Fraction(-1, 3), Fraction(1, 10))
 # One trial in this many goes on to the condensed problem and to branching.
 DEEP_EVERY = 8
+# By a seed's remainder, the reader that its network comes through. The others are given as graphs.
+READERS = ("PyTorch", "ONNX", "ONNX", *[None] * 8)
 
 
 @dataclass
 class Outcome:
-    """`faults` are wrong answers. A `crash` only costs a verdict."""
+    """`faults` are wrong answers. A `crash` only costs a verdict, as does a `refusal` to load."""
 
     faults: list[str] = field(default_factory=list)
     crash: str = ""
+    task: str = "verdict"
+    reader: str | None = None
+    refusal: str = ""
     stages: set[str] = field(default_factory=set)
     operators: set[str] = field(default_factory=set)
     gap: float = math.inf  # from the certified margin up to the planted one, relative to the output
@@ -59,7 +65,7 @@ class Outcome:
 
 def short_round(**changes):
     """A round of the search that takes a few steps of everything."""
-    steps = {"tuning_steps": 2, "certificate_steps": 6, "branching_seconds": 0.004}
+    steps = {"tuning_steps": 2, "certificate_steps": 6}
     return replace(strategy.ROUNDS[1], **steps | changes)
 
 
@@ -77,12 +83,13 @@ def short_search(*rounds):
         mock.patch.object(verify, "solve", solve),
         mock.patch.multiple(unit_splitting, **paces),
         mock.patch.object(strategy, "WORTH_DOUBLING", 0.5),
+        counted_branching(2),
     ):
         yield seen
 
 
 @contextlib.contextmanager
-def _noting(stages):
+def noting(stages):
     def noted(name, function):
         @functools.wraps(function)
         def call(*arguments, **options):
@@ -181,6 +188,14 @@ def _attacked(rng, found, row, steps):
     return torch.cat([points[reached.argsort()], samples(rng, found.region, 24)])
 
 
+def box_property(region, *cases):
+    """About three outputs. Each case is some clauses, on the region's box."""
+    ends = [end.flatten().numpy() for end in (region.box.lower, region.box.upper)]
+    declared = Variable("X", "real", (len(ends[0]),)), Variable("Y", "real", (3,))
+    stated = tuple(Case(*ends, *ends, tuple(clauses)) for clauses in cases)
+    return Property(stated, *declared, "planted", "1.0")
+
+
 def _false_claim(rng, found, steps):
     """The arguments of `tm.verify`, the attack's points, the planted margin and its scale."""
     is_box, size = isinstance(found.given, tm.Box), found.region.centre.numel()
@@ -203,17 +218,21 @@ def _false_claim(rng, found, steps):
         for row, own in zip(rows, lefts, strict=True)
     )
     others = [(_random_row(rng, size),) for _ in range(pick(rng, (0, 0, 0, 1)))]
-    ends = [end.flatten().numpy() for end in (found.region.box.lower, found.region.box.upper)]
-    declared = Variable("X", "real", (size,)), Variable("Y", "real", (3,))
-    spec = Property((Case(*ends, *ends, (clause, *others)),), *declared, "planted", "1.0")
+    spec = box_property(found.region, (clause, *others))
     margin = max(own - row.bound for row, own in zip(clause, lefts, strict=True))
     return {"spec": spec}, points, margin, scale
 
 
 def run_trial(seed, device="cpu"):
     rng, outcome, deep = np.random.default_rng(seed), Outcome(), seed % DEEP_EVERY == 0
+    outcome.reader = READERS[seed % len(READERS)]
     while True:
         found = random_specimen(rng)
+        if outcome.reader:
+            dtype = pick(rng, (torch.float32, torch.float64))
+            found = replace(found, graph=writing.as_stored(found.graph, dtype))
+            if not writing.runs_in(found.graph, dtype, samples(rng, found.region, 4)):
+                continue
         with contextlib.suppress(OverflowError):  # the claim's numbers must be floats
             claim, points, margin, scale = _false_claim(rng, found, 20 if deep else 2)
             scale = float(4 * scale) / 4
@@ -227,8 +246,14 @@ def run_trial(seed, device="cpu"):
     effort = Effort(pick(rng, (1e6, 1e6, 100)), pick(rng, (0, 0, 0, 1e6)), int(deep))
     plan = short_round(effort=effort, tuning_steps=2 * deep, units=pick(rng, (4, 30, 200)))
     rounds = [plan, replace(plan, spelt=True)][: 1 + (deep and rng.random() < 0.3)]
-    with _noting(outcome.stages), short_search(*rounds) as searches:
-        result = tm.verify(as_network(found.graph), **claim, attack=False, branch=deep, **options)
+    net = as_network(found.graph)
+    if outcome.reader:
+        try:
+            net = writing.read_back(found.graph, outcome.reader, points[0].to(dtype))
+        except tm.InputError as error:
+            return replace(outcome, refusal=str(error))
+    with noting(outcome.stages), short_search(*rounds) as searches:
+        result = tm.verify(net, **claim, attack=False, branch=deep, **options)
     certified = result.margins[0].certified
     if result.verdict == "proved":
         outcome.faults.append("a false claim was proved")

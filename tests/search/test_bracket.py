@@ -1,0 +1,41 @@
+"""A certified radius is one at which the bounds held, and lies below the true radius."""
+
+import math
+
+import numpy as np
+import torch
+from soundness.networks import as_network, chain, pick, tensor
+
+import tightmax as tm
+from tightmax import ops
+from tightmax.core.constant import Constant
+from tightmax.tasks.bracket import Bracket
+
+DUALS = {1: math.inf, 2: 2, math.inf: 1}
+
+
+def test_the_safe_end_is_the_largest_radius_that_had_a_margin():
+    """Bounds need not fall as the radius grows, and may be no number at all."""
+    for rng in map(np.random.default_rng, range(100)):
+        bracket, safe = Bracket(1.0, 1.0, rng.random(), 0.01, 12), [0.0]
+        while bracket.is_open:
+            margin = pick(rng, (rng.random(), 1e-15, 0.0, -1e-15, -1.0, math.nan, math.inf))
+            safe += [bracket.radius] * (0 < margin < math.inf)
+            bracket.record(margin)
+            assert bracket.safe == max(safe)
+
+
+def test_the_radius_of_a_linear_model_is_approached_from_below():
+    """A last layer that keeps the classes' order leaves the radius as it is."""
+    for rng in map(np.random.default_rng, range(36)):
+        weight, x = tensor(rng.normal(size=(6, 4))), tensor(rng.normal(size=6))
+        last = pick(rng, ((), (ops.Softmax(),), (ops.LogSoftmax(),)))
+        net = as_network(chain((6,), ops.Dense(Constant(weight)), *last))
+        norm, where = pick(rng, list(DUALS)), torch.tensor([True, *(rng.random(5) < 0.7).tolist()])
+        label = int((x @ weight).argmax())
+        rivals = (weight[:, label, None] - weight)[:, torch.arange(4) != label]
+        true = float((x @ rivals / torch.linalg.vector_norm(rivals[where], DUALS[norm], 0)).min())
+        choices = {"effort": int(rng.integers(3)), "attack": rng.random() < 0.3}
+        found = tm.certified_radius(net, x, norm, where, tolerance=1e-6, timeout=None, **choices)
+        assert found.label == label and 0 < found.certified <= true
+        assert found.certified > true * (1 - 1e-5) or not choices["effort"]

@@ -1,0 +1,61 @@
+"""What condensing and tuning state about a network holds at its true values, and only just."""
+
+from unittest import mock
+
+import numpy as np
+import torch
+from search.condensed_problems import HAIR, check_statements, condensed_at, holds
+from search.small_problems import OPTIONS, tiny_networks
+from soundness.networks import pick, samples, tensor
+from soundness.trials import random_positions
+
+from tightmax.core.options import Deadline
+from tightmax.engines.backward import lower_bounds, lower_plane
+from tightmax.engines.tuning import narrowed, tuned_positions
+from tightmax.search import condensing
+
+
+def random_objective(rng, graph, rows):
+    return {len(graph.nodes): tensor(rng.normal(size=(rows, 3)))}
+
+
+def test_a_condensed_problem_holds_at_true_inputs():
+    """With few units open, the closed ones make noise that some inputs use up."""
+    gaps, noisy, grouped = [], 0, 0
+    for rng, found, enclosure in tiny_networks(240, depth=3):
+        objective = random_objective(rng, found.graph, pick(rng, (1, 1, 2)))
+        positions = pick(rng, (random_positions(rng, enclosure, objective), {}))
+        points, units = samples(rng, found.region, 512), pick(rng, (1, 2, 4, 8, 200))
+        with mock.patch.object(condensing, "_PIECE", pick(rng, (1, 2**23))):
+            stated = condensed_at(points, enclosure, objective, positions, units)
+        if stated:
+            problem, *_, rows = stated
+            gaps.append(float((rows - check_statements(*stated)).min()))
+            noisy, grouped = noisy + (problem.noise.max() > 1e-3), grouped + problem.group.any()
+    assert np.median(gaps) < 1e-6 and noisy > 20 and grouped > 20
+
+
+def test_a_tuned_plane_is_just_below_its_row():
+    gaps = []
+    for rng, found, enclosure in tiny_networks(60):
+        objective, points = random_objective(rng, found.graph, 8), samples(rng, found.region, 512)
+        rows = found.graph.evaluate(points) @ objective[len(found.graph.nodes)].T
+        positions = tuned_positions(enclosure, objective, 10, Deadline())
+        slope, offset = lower_plane(enclosure, objective, positions)
+        assert (points.flatten(1) @ slope.flatten(1).T + offset <= rows + HAIR).all()
+        bounds = lower_bounds(enclosure, objective, positions)
+        assert (bounds <= rows + HAIR).all()
+        gaps += (rows.amin(0) - bounds).tolist()
+    assert np.quantile(gaps, 0.2) < 1e-6
+
+
+def test_a_narrowed_range_holds_its_value():
+    narrower = 0
+    for rng, found, enclosure in tiny_networks(60):
+        value = int(rng.integers(len(found.graph.nodes) // 2, len(found.graph.nodes))) + 1
+        box, steps = enclosure.boxes[value], pick(rng, (0, 4))
+        entries = torch.tensor(rng.permutation(box.lower.numel())[:4])
+        new = narrowed(enclosure, value, box, entries, steps, OPTIONS, Deadline())
+        assert holds(new, found.graph.trace(samples(rng, found.region, 512))[value])
+        narrower += bool((new.upper < box.upper - 1e-6).any())
+    assert narrower > 10

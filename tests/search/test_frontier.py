@@ -1,0 +1,46 @@
+"""The queue of domains keeps a bound on all that went into it."""
+
+import itertools
+import math
+
+import numpy as np
+import torch
+from soundness.networks import tensor
+
+from tightmax.search.frontier import Frontier
+
+
+def test_no_domain_is_lost():
+    """Each domain carries its own bound, so that mixing them up would show.
+
+    In the end, each has come out once, or else is no lower than the bound of those given up.
+    """
+    for seed, budget, goal in itertools.product(range(4), (0, 400, 4000, 1e6), (-9, 0, 9)):
+        rng, frontier, left = np.random.default_rng(seed), Frontier(budget), []
+        for step in range(200):
+            if step < 50:
+                bounds = tensor(rng.normal(size=rng.integers(1, 9)) - step / 20 * (seed % 2))
+                frontier.push(bounds, (bounds[:, None].clone(),), goal)
+                left += bounds.tolist()
+            assert frontier.bound == min(left, default=math.inf)
+            if frontier.size:
+                popped, (own,) = frontier.pop(int(rng.integers(1, 5)))
+                assert torch.equal(popped, own[:, 0]) and popped.max() <= goal
+                assert sum(bound in popped.tolist() for bound in left) == len(popped)
+                left = [bound for bound in left if bound not in popped.tolist()]
+        assert not frontier.size and (budget < 1e6 or frontier.bound > goal)
+
+
+def test_the_least_of_the_dropped_bounds_stays():
+    frontier = Frontier(1e6)
+    for bounds, least in (([], math.inf), ([3, 2], 2), ([4], 2), ([-1, 5], -1)):
+        frontier.drop(tensor(bounds))
+        assert frontier.bound == least
+
+
+def test_a_domain_without_a_real_bound_stays_open():
+    for bound in (math.nan, math.inf, -math.inf):
+        pushed, dropped = Frontier(1e6), Frontier(1e6)
+        pushed.push(tensor([1, bound]), (tensor([0, 0]),), 0.0)
+        dropped.drop(tensor([1, bound]))
+        assert pushed.bound == dropped.bound == -math.inf
