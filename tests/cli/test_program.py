@@ -1,11 +1,16 @@
+import os
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
+from tiny_files import TIGHTMAX, write_model, write_query
 
 import tightmax
 from tightmax.cli import COMMANDS
 from tightmax.cli.supports import FLAGS
+from tightmax.tasks.batch.journal import read_rows
+from tightmax.tasks.run import Row
 
 
 def test_name_and_version(command):
@@ -51,3 +56,36 @@ def test_the_saved_demo_verifies_and_overwrites_nothing(command, tmp_path):
     (tmp_path / "instances.csv").write_text("mine")
     assert command("demo", "--save", tmp_path).status == 2
     assert (tmp_path / "instances.csv").read_text() == "mine"
+
+
+@pytest.mark.skipif(not os.path.exists("/dev/full"), reason="needs a device that is always full")
+@pytest.mark.parametrize("arguments", ["--version", "--help", "explain 1 2", "explain 1 2 --json"])
+def test_a_full_stdout_gets_one_message(arguments):
+    with open("/dev/full", "w") as full:
+        done = subprocess.run(
+            [*TIGHTMAX, *arguments.split()], stdout=full, stderr=subprocess.PIPE, text=True
+        )
+    assert done.stderr == "error: cannot write the output: No space left on device\n"
+    assert done.returncode == 2
+
+
+def test_a_run_that_fills_the_disk_keeps_its_rows_and_resumes(tmp_path, monkeypatch, command):
+    resource = pytest.importorskip("resource")
+    monkeypatch.chdir(tmp_path)
+    write_model("m.onnx", 1, [[2]])
+    write_query(Path("p.vnnlib"), [(0, 1)], 1, "(assert (>= Y_0 3))")
+    Path("instances.csv").write_text("m.onnx,p.vnnlib\n" * 8)
+    arguments = ["run", "instances.csv", "--out", "out.csv", "--jobs", "1"]
+    done = subprocess.run(
+        [*TIGHTMAX, *arguments],
+        capture_output=True,
+        text=True,
+        env=os.environ | {"PYTHONDONTWRITEBYTECODE": "1"},
+        preexec_fn=lambda: resource.setrlimit(resource.RLIMIT_FSIZE, (700, 700)),
+    )
+    assert done.returncode == 2 and "Traceback" not in done.stderr
+    assert "error: out.csv: cannot write the results: File too large" in done.stderr
+    kept = read_rows("out.csv", Row)
+    assert 0 < len(kept) < 8 and len(os.listdir()) == 4
+    assert command(*arguments).out.startswith("8 unsat")
+    assert kept.items() <= read_rows("out.csv", Row).items()

@@ -1,23 +1,29 @@
 """Workers and the results file, with jobs that need no model."""
 
 import csv
+import hashlib
 import math
 import os
 import time
 from functools import partial
+from pathlib import Path
 
+import numpy as np
+import onnx
 import pytest
-from tiny_files import write_model
+from tiny_files import write_model, write_query
 
+from tightmax import readers
 from tightmax.core.options import Options
 from tightmax.errors import InputError
 from tightmax.tasks.batch import execute
 from tightmax.tasks.batch.journal import open_journal, read_rows
-from tightmax.tasks.batch.sources import Source
+from tightmax.tasks.batch.sources import Source, network
 from tightmax.tasks.batch.worker import Job
-from tightmax.tasks.run import Row
+from tightmax.tasks.run import Row, run_instances
 
 ROW = Row("m.onnx", "p.vnnlib", "unsat", 1.5, 0.1, 10.0, 300.0, "Proved.")
+EXTERNAL = {"save_as_external_data": True, "location": "weights", "size_threshold": 0}
 
 
 def journal(path, keys=("k1", "k2"), overwrite=False):
@@ -129,9 +135,77 @@ def test_format_1_opens(tmp_path):
 
 
 def test_external_weights_count_in_the_digest_and_travel_with_the_model(tmp_path):
-    saving = {"save_as_external_data": True, "location": "weights", "size_threshold": 0}
-    source = Source.of(write_model(tmp_path / "m.onnx", 1, [[2]], **saving))
+    source = Source.of(write_model(tmp_path / "m.onnx", 1, [[2]], **EXTERNAL))
     copy = source.pack().unpack(tmp_path / "elsewhere")
     assert (copy.path.parent / "weights").read_bytes() == (tmp_path / "weights").read_bytes()
     (tmp_path / "weights").write_bytes(bytes(4))
     assert Source.of(tmp_path / "m.onnx").digest != source.digest
+
+
+def test_the_digest_is_that_of_format_1_whatever_the_weights_look_like(tmp_path):
+    model = write_model(tmp_path / "m.onnx", 1, [[2]], **EXTERNAL)
+    for weights in (np.float32(2).tobytes(), b"\x1f\x8b\x00\x40"):  # the second starts as gzip does
+        (tmp_path / "weights").write_bytes(weights)
+        assert Source.of(model).digest == hashlib.sha256(model.read_bytes() + weights).hexdigest()
+
+
+@pytest.mark.parametrize("location", ["sub/../weights", "{}/weights", "later"])
+def test_weights_that_the_digest_would_miss_are_refused(tmp_path, location):
+    (tmp_path / "sub").mkdir()
+    path = write_model(tmp_path / "m.onnx", 1, [[2]], **EXTERNAL)
+    model = onnx.load(path, load_external_data=False)
+    model.graph.initializer[0].external_data[0].value = location.format(tmp_path)
+    path.write_bytes(model.SerializeToString())
+    with pytest.raises(InputError, match="no relative path of a file in the model's folder"):
+        Source.of(path)
+
+
+@pytest.mark.parametrize("damage", [bytes(4), b"\0"])
+def test_a_damaged_store_is_never_read_and_is_repaired(tmp_path, damage):
+    parcel = Source.of(write_model(tmp_path / "m.onnx", 1, [[2]], **EXTERNAL)).pack()
+    copy = parcel.unpack(tmp_path / "store")
+    (copy.path.parent / "weights").write_bytes(damage)
+    with pytest.raises(InputError, match="external data changed"):
+        network(copy)
+    assert network(parcel.unpack(tmp_path / "store")).original(np.ones((1, 1))) == 2
+
+
+def test_a_change_that_is_undone_during_the_load_is_noticed_and_not_cached(tmp_path, monkeypatch):
+    source, load = Source.of(write_model(tmp_path / "m.onnx", 1, [[2]])), readers.load
+    os.utime(source.path, (0, 0))
+
+    def load_another(path, *arguments, **named):
+        net = load(write_model(path, 1, [[1]]), *arguments, **named)
+        write_model(path, 1, [[2]])
+        return net
+
+    with monkeypatch.context() as patch, pytest.raises(InputError, match="changed during the run"):
+        patch.setattr(readers, "load", load_another)
+        network(source)
+    assert network(source).original(np.ones((1, 1))) == 2
+
+
+def test_no_verdict_is_filed_under_content_that_the_job_did_not_read(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    Path("instances.csv").write_text("a.onnx,p.vnnlib\nb.onnx,p.vnnlib\nc.onnx,q.vnnlib")
+
+    def write(weight, threshold):
+        Path("weights").unlink(missing_ok=True)
+        write_model("a.onnx", 1, [[weight]])
+        write_model("b.onnx", 1, [[weight]], **EXTERNAL)
+        write_query(Path("q.vnnlib"), [(0, 1)], 1, f"(assert (>= Y_0 {threshold}))")
+
+    write_model("c.onnx", 1, [[2]])
+    write_query(Path("p.vnnlib"), [(0, 1)], 1, "(assert (>= Y_0 1.5))")
+    write(2, 1.5)
+    run = partial(run_instances, "instances.csv", "out.csv", jobs=1)
+    rows = run(progress=lambda done, _: done or write(1, 2.5))  # each would now be unsat
+    assert all(row.verdict == "error" and "changed during the run" in row.reason for row in rows)
+    write(2, 1.5)
+    assert [row.verdict for row in run()] == ["sat"] * 3
+
+
+def test_a_child_with_other_code_runs_no_job(monkeypatch):
+    monkeypatch.setattr("tightmax.tasks.batch.worker.BUILD", "an older tightmax")
+    ((_, outcome),) = execute({"job": Job(os.getpid, 60)}, 1, None, Options())
+    assert "an older tightmax started a worker of tightmax" in outcome.reason

@@ -13,8 +13,7 @@ from typing import Annotated
 import typer
 
 import tightmax
-from tightmax.cli.terminal import say, stop
-from tightmax.errors import TightmaxError
+from tightmax.cli.terminal import exit_status, stop
 
 COMMANDS = (
     "demo",
@@ -34,8 +33,9 @@ def main(arguments: Sequence[str] | None = None) -> int:
         return _execute(list(arguments), time.monotonic())
     # So far the process has done nothing but compute, so its CPU time tells when it began.
     status = _execute(sys.argv[1:], time.monotonic() - min(time.process_time(), 0.3))
-    if "torch" in sys.modules:
-        stop(status)  # unloading torch takes about half a second
+    # Unloading torch takes about half a second, and Python would retry output that has failed.
+    if status or "torch" in sys.modules:
+        stop(status)
     return status
 
 
@@ -46,17 +46,7 @@ def _execute(arguments: list[str], started: float) -> int:
         module = import_module(f"tightmax.cli.{name}")
         settings = getattr(module, "CONTEXT_SETTINGS", None)
         app.command(name, context_settings=settings)(getattr(module, name))
-    try:
-        app(arguments, prog_name="tightmax", obj=started)
-    except SystemExit as exit:
-        return int(exit.code or 0)
-    except TightmaxError as error:
-        say(f"error: {error}")
-        return 2
-    except MemoryError:
-        say("error: there is not enough memory for this input")
-        return 2
-    return 0
+    return exit_status(lambda: app(arguments, prog_name="tightmax", obj=started))
 
 
 def _print_and_exit(text: str, asked: bool) -> None:

@@ -1,6 +1,7 @@
 """What the commands share in talking to a terminal."""
 
 import contextlib
+import errno
 import json
 import math
 import os
@@ -8,11 +9,40 @@ import sys
 from collections.abc import Callable, Iterator
 from typing import Any, NoReturn
 
+from tightmax.errors import TightmaxError
+
 
 def say(message: str) -> None:
     """Write to stderr. Control characters, which may come from a user's file, are spelt out."""
     text = "".join(c if c.isprintable() or c == "\n" else ascii(c)[1:-1] for c in message)
-    print(text, file=sys.stderr, flush=True)
+    with contextlib.suppress(OSError):  # a full log is no reason to stop
+        print(text, file=sys.stderr, flush=True)
+
+
+def exit_status(command: Callable[[], object]) -> int:
+    """Run a command and send off what it printed. A failure becomes one message and status 2."""
+    try:
+        try:
+            command()
+        finally:
+            if sys.stdout:
+                sys.stdout.flush()
+    except SystemExit as exit:
+        return int(exit.code or 0)
+    except TightmaxError as error:
+        cause = str(error)
+    except MemoryError:
+        cause = "there is not enough memory for this input"
+    except OSError as error:
+        cause = error.strerror or str(error)
+        if error.filename:
+            cause = f"{error.filename}: {cause}"
+        elif error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EPIPE):
+            cause = f"cannot write the output: {cause}"
+    else:
+        return 0
+    say(f"error: {cause}")
+    return 2
 
 
 def print_json(value: Any) -> None:
@@ -30,7 +60,7 @@ def _finite(value: Any) -> Any:
 
 def stop(status: int) -> NoReturn:
     """End the process now, from any thread."""
-    for stream in (sys.stdout, sys.stderr):
+    for stream in filter(None, (sys.stdout, sys.stderr)):
         with contextlib.suppress(OSError):
             stream.flush()
     os._exit(status)

@@ -112,7 +112,9 @@ def _decide(
 
     started = time.monotonic()
     deadline = Deadline.after(timeout)
-    query, net = read_property(spec.path), network(model)
+    with spec.unchanged() as path:
+        query = read_property(path)
+    net = network(model)
     result = verify(net, query, timeout=max(deadline.remaining, 0), **vars(options))
     return blank(
         answer(result),

@@ -1,14 +1,13 @@
 """A result as one self-contained HTML page, or as a notebook's output."""
 
-import os
 from collections.abc import Mapping
-from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import tightmax
 from tightmax.core.results import Result
 from tightmax.errors import InputError
 from tightmax.readers.files import PathLike
+from tightmax.tasks.saving import write_file
 from tightmax.visual.markup import render, stylesheet
 
 if TYPE_CHECKING:
@@ -42,10 +41,7 @@ def report(
     body = _body(outcome, diagnosis, facts or {}, example)
     page = str(render("report", "page", _styles(), body, tightmax.__version__))
     if path is not None:
-        try:
-            Path(path).write_text(page, encoding="utf-8", errors="backslashreplace")
-        except OSError as error:
-            raise InputError(f"{os.fspath(path)}: cannot write there: {error.strerror}") from None
+        write_file(path, page.encode(errors="backslashreplace"))
     return page
 
 

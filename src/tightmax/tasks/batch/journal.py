@@ -20,6 +20,7 @@ from filelock import FileLock, Timeout
 import tightmax
 from tightmax.errors import InputError
 from tightmax.readers.files import MEGABYTE, PathLike, read_bytes
+from tightmax.tasks.saving import write_file
 
 FORMAT = "1"
 MAX_BYTES = 1024 * MEGABYTE
@@ -116,17 +117,12 @@ def _exclusive(path: Path) -> Iterator[None]:
     except Timeout:
         raise InputError(f"{path}: another run is writing to this file") from None
     except OSError as error:
-        raise InputError(f"{path}: cannot write the results: {error}") from None
+        cause = f"cannot write the results: {error.strerror or error}"
+        raise InputError(f"{path}: {cause}; the same command resumes from its rows") from None
 
 
 def _replace(path: Path, lines: Iterable[str]) -> None:
-    """Swap the content in one step, so that a kill leaves either the old or the new."""
-    draft = Path(f"{path.resolve()}.part")
-    with draft.open("w", encoding="utf-8", newline="") as file:
-        file.writelines(lines)
-        file.flush()
-        os.fsync(file.fileno())
-    draft.replace(path.resolve())
+    write_file(path, "".join(lines).encode())
 
 
 def _read(path: Path, kind: Any) -> dict[str, tuple[Any, str]]:

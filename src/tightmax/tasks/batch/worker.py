@@ -19,6 +19,7 @@ from functools import partial
 from typing import BinaryIO
 
 from tightmax.errors import InputError
+from tightmax.tasks.batch.build import BUILD
 from tightmax.tasks.batch.sources import Source
 
 SETUP_SECONDS = 600
@@ -92,7 +93,7 @@ class Worker:
         timer.daemon = True
         timer.start()
         try:
-            pickle.dump(call, process.stdin)
+            pickle.dump(partial(_in_build, BUILD, pickle.dumps(call)), process.stdin)
             process.stdin.flush()
             return pickle.load(process.stdout)
         except OSError, EOFError, pickle.UnpicklingError:
@@ -118,6 +119,13 @@ class Worker:
             env=os.environ | threads | {"OPENBLAS_NUM_THREADS": "1"},
             start_new_session=True,  # Ctrl-C is for the parent, which then stops its children
         )
+
+
+def _in_build(wanted: str, call: bytes) -> object:
+    """A child imports tightmax afresh, and may find an upgrade or another installation."""
+    if wanted != BUILD:
+        raise InputError(f"a process of {wanted} started a worker of {BUILD}; restart the process")
+    return pickle.loads(call)()
 
 
 def serve() -> None:
