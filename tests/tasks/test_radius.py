@@ -149,3 +149,11 @@ def test_the_command_takes_an_onnx_model_and_one_input(tmp_path, capsys):
     assert 0.95 < found["certified"] < 1 <= found["attacked"] < 1.05
     assert main(start) == 0 and "does not give input 0 its label" in capsys.readouterr().err
     assert main([*start, "--index", "2"]) == 2
+
+
+def test_the_command_refuses_unscaled_pixels(tmp_path, capsys):
+    write_model(tmp_path / "m.onnx", 2, "Identity")
+    np.savez(tmp_path / "d.npz", x=np.uint8([[255, 0]]), y=[0])
+    start = ["radius", str(tmp_path / "m.onnx"), "--data", str(tmp_path / "d.npz")]
+    assert main(start) == 2 and "unscaled" in capsys.readouterr().err
+    assert main([*start, "--clip", "0", "255"]) == 0

@@ -3,6 +3,7 @@
 import base64
 import io
 import math
+import os
 import re
 from dataclasses import replace
 
@@ -10,6 +11,7 @@ import numpy as np
 import pytest
 from PIL import Image
 from playwright.sync_api import expect
+from tiny_files import write_model, write_query
 
 import tightmax as tm
 from tightmax.cli import main
@@ -17,7 +19,7 @@ from tightmax.core.results import Margin
 from tightmax.readers.vnnlib import read_property
 from tightmax.tasks import demo, diagnosis
 from tightmax.tasks.certify import Certification, Item
-from tightmax.tasks.diagnosis import AttentionRange, Diagnosis, Slack
+from tightmax.tasks.diagnosis import AttentionRange, Diagnosis, Origin, Slack
 from tightmax.tasks.radius import Radius
 from tightmax.tasks.samples import narrowed
 
@@ -93,6 +95,84 @@ def test_of_several_regions_the_telling_one_is_diagnosed(tmp_path):
     assert narrowed(spec, replace(unknown, counterexample=np.ones(1))).cases == spec.cases[:1]
 
 
+def stated(page, words):
+    return [float(number) for number in re.findall(rf"{words} ([\d.]*\d)", page)]
+
+
+def picture(page, title):
+    (tag,) = re.findall(rf'<img[^>]*alt="Heat map: {title}"[^>]*>', page)
+    return np.array(Image.open(io.BytesIO(base64.b64decode(re.search('base64,(.*?)"', tag)[1]))))
+
+
+@pytest.mark.parametrize(("norm", "radius"), [(math.inf, 0.3), (2, 2.0), (1, 8.0)])
+def test_changes_are_measured_from_the_input_of_a_clipped_ball(norm, radius):
+    net, (x, label) = tm.load(demo.MODEL), demo.example()
+    ball = tm.Ball(x, radius, norm, clip=(0, 1))
+    result = tm.verify(net, ball, label)
+    found = diagnosis.diagnose(net, ball, label, timeout=0)
+    page, change = tm.report(result, None, found), result.counterexample.ravel() - x.ravel()
+    assert stated(page, "more than") == [pytest.approx(np.abs(change).max(), rel=1e-3)]
+    distances = [pytest.approx(np.linalg.norm(change, norm), rel=1e-3)] * (norm < math.inf)
+    assert stated(page, "distance is at most") == distances
+    for title, values in (("Original input", x.ravel()), ("Change", change)):
+        pixels = picture(page, title).reshape(x.size, 3)
+        assert len(np.unique(pixels[values == 0], axis=0)) <= 1
+    assert len(np.unique(picture(page, "Original input")[..., 0])) == len(np.unique(x))
+    # Without a diagnosis, a page knows no input to compare with.
+    for page in (tm.report(result), result._repr_html_()):
+        assert "Heat map: Change" not in page and not stated(page, "more than")
+
+
+def test_each_position_s_ball_has_its_own_distance():
+    origin = Origin(np.zeros((1, 2, 2)), 2, (-1,))
+    assert origin.distance(np.array([[[3, 4], [0, 2]]])) == 5
+
+
+@pytest.mark.parametrize("command", ["certify --eps 0.5 --jobs 1", "radius --norm inf"])
+def test_a_closer_look_measures_from_the_data(run, command):
+    write_model("m.onnx", 2, "Identity")
+    np.savez("d.npz", x=[[1.0, 0.25]], y=[0])
+    run(f"{command} m.onnx --data d.npz --clip 0 1 --report out.html")
+    page = text_of("out.html")
+    values, changes = np.array(re.findall(r"X_\d.*?>([-\d.]+)<.*?>([-+\d.]+)<", page, re.S)).T
+    assert values.astype(float) - changes.astype(float) == pytest.approx([1, 0.25], abs=1e-3)
+    assert "from the original input" in page
+
+
+def test_a_midpoint_is_called_one_and_belongs_to_the_counterexample_s_region(tmp_path):
+    net = tm.load(write_model(tmp_path / "m.onnx", 1, "Identity"))
+
+    def page_of(ranges):
+        path = write_query(tmp_path / "p.vnnlib", [None], 1, f"(assert (>= Y_0 5)){ranges}")
+        return tm.report(tm.verify(net, path), None, diagnosis.diagnose(net, path))
+
+    near, far = "(and (>= X_0 0) (<= X_0 1))", "(and (>= X_0 4) (<= X_0 5))"
+    page = page_of(f"(assert {far})")
+    assert stated(page, "more than") == [pytest.approx(0.5, rel=1e-3)]
+    assert "midpoint" in page and "original input" not in page.lower()
+    page = page_of(f"(assert (or {near} {far}))")
+    assert "Counterexample" in page and not stated(page, "more than")
+
+
+def test_the_attack_s_lowest_is_shown_though_its_bound_is_not_among_the_lowest():
+    margins = [Margin(f"class {k}", -2, 3) for k in range(40)] + [Margin("class 40", -1, 0.125)]
+    page = tm.report(tm.Result(tm.Verdict.UNKNOWN, "", margins=tuple(margins)))
+    assert "class 40" in page and "0.125" in page and "nearest 30 of 41" in page
+
+
+def test_a_report_that_does_not_fit_leaves_the_one_before(tmp_path):
+    resource = pytest.importorskip("resource")
+    before = tm.report(Radius(0, 0, 0), path := tmp_path / "out.html")
+    limits = resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (1000, limits[1]))
+    try:
+        with pytest.raises(tm.InputError, match="cannot write there: File too large"):
+            tm.report(awkward()[0], path)
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+    assert text_of(path) == before and os.listdir(tmp_path) == ["out.html"]
+
+
 def awkward(shape=(3, 6, 6)):
     margins = Margin(HOSTILE, -math.inf, -0.5), Margin("b", 0.99999, math.inf)
     x = np.linspace(0, 1, math.prod(shape), dtype=np.float32).reshape(shape)
@@ -107,7 +187,7 @@ def awkward(shape=(3, 6, 6)):
     )
     slack = Slack(HOSTILE, "Relu", 1.0), Slack("b" * 300, "Softmax", 2.0), Slack("c", "Relu", 5.0)
     attention = AttentionRange(HOSTILE, np.zeros((1, 12, 2, 2)), np.tile(np.eye(2), (1, 12, 1, 1)))
-    return result, Diagnosis(np.zeros(shape), slack, (attention,))
+    return result, Diagnosis(Origin(np.zeros(shape)), slack, (attention,))
 
 
 def test_the_page_in_a_browser(visit, tmp_path):
@@ -144,7 +224,7 @@ def test_counterexamples_of_any_shape_are_listed(shape):
         (Radius(0, 0, 0), "does not get the label"),
         (Certification("brier", 0.50001, 0.4, 0.3, (Item(0, 1, 0.50001, 0.4),)), "at most 0.5001"),
         (Certification("nll", math.inf, 0, math.nan, (Item(0, 1, math.inf, 0),)), "no finite"),
-        (Certification("accuracy", 0, 1, 1, (Item(0, 1, 0, 1, error=HOSTILE),)), "0 of 1"),
+        (Certification("accuracy", 0, 1, 1, (Item(0, 1, 0, 1),)), "0 of 1"),
         (tm.explain([2, 1], [HOSTILE, "b"]), "0.7311"),
     ],
 )

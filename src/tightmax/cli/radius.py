@@ -72,7 +72,7 @@ def radius(
         print_json({"model": model, "norm": f"{norm:g}", **found})
     if report:
         facts = {"Model": model} | ({"Data": str(data)} if data else {"Sentence": sentence or ""})
-        facts["Class"] = str(found.get("class", found["label"]))
+        facts |= {"Label": str(found["label"])} if data else {"Class": found["class"]}
         budget = memory or Options.memory
         options = Options(softmax=softmax, attack=attack, device=device, memory=budget)
         reporting.write_radii(report, net, radii, facts, options)
@@ -110,9 +110,11 @@ def _of_sentence(
 def _of_input(
     model: str, data: Path, index: int, column: str | None, settings: dict[str, Any], json: bool
 ) -> _Found:
+    from tightmax.readers.pixels import check_scale
     from tightmax.readers.tables import read_data
 
     x, y = read_data(data, column)
+    check_scale(x, settings["clip"], data)
     if index >= len(x):
         raise InputError(f"{data}: --index is {index}, but the inputs are 0 to {len(x) - 1}")
     from tightmax.core.regions import Ball

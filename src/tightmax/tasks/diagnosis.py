@@ -6,8 +6,9 @@ from typing import Any
 import numpy as np
 import torch
 
-from tightmax.core.input_set import total
+from tightmax.core.input_set import InputSet, total
 from tightmax.core.options import Deadline
+from tightmax.core.regions import Ball, as_numbers, fitted
 from tightmax.engines.backward import Enclosure, Record, lower_plane
 from tightmax.engines.tuning import tuned_positions
 from tightmax.ops import Softmax
@@ -36,13 +37,30 @@ class AttentionRange:
 
 
 @dataclass(frozen=True, eq=False)
+class Origin:
+    """What changes are measured from: the input of a ball, which has a `norm`, or a box's midpoint.
+
+    The norm runs over `axes`, or over all if that is None.
+    """
+
+    point: np.ndarray
+    norm: float | None = None
+    axes: tuple[int, ...] | None = None
+
+    def distance(self, x: np.ndarray) -> float:
+        """In the ball's norm, or else the largest change. Of several balls, the greatest."""
+        change = torch.tensor(x.astype(np.float64).reshape(self.point.shape) - self.point)
+        return float(torch.linalg.vector_norm(change, self.norm or np.inf, self.axes).max())
+
+
+@dataclass(frozen=True, eq=False)
 class Diagnosis:
     """`slack` is for the hardest clause, before branching, at the input where its bound is least.
 
-    Both tuples are empty if no pass finished in time.
+    Both tuples are empty if no pass finished in time. `origin` is None unless there is one region.
     """
 
-    centre: np.ndarray
+    origin: Origin | None
     slack: tuple[Slack, ...] = ()
     attention: tuple[AttentionRange, ...] = ()
 
@@ -65,23 +83,31 @@ def diagnose(
     elif stated.cases:
         question = next(questions.about_property(net, stated))
     else:
-        return Diagnosis(np.full(net.input_shape, np.nan))
+        return Diagnosis(None)
     problem, _ = as_problem(question, chosen)
     # An aim that no bound meets makes the search tighten even what is already proved.
     progress = solve(
         replace(problem, enough=lambda _: np.inf), chosen, deadline.share(0.7), ROUNDS[:2]
     )
-    centre, enclosure = question.region.centre.numpy(), progress.enclosure
-    if enclosure is None:
-        return Diagnosis(centre)
+    # A counterexample may lie in any of several regions.
+    origin = None if stated and len(stated.cases) > 1 else _origin(spec, question.region)
+    if (enclosure := progress.enclosure) is None:
+        return Diagnosis(origin)
     attention = tuple(
         AttentionRange(node.name, box.lower.cpu().numpy(), box.upper.cpu().numpy())
         for node, box in zip(enclosure.graph.nodes, enclosure.boxes[1:], strict=True)
         if isinstance(node.op, Softmax)
     )
     return Diagnosis(
-        centre, _slack(enclosure, progress.members[progress.open[0]], deadline), attention
+        origin, _slack(enclosure, progress.members[progress.open[0]], deadline), attention
     )
+
+
+def _origin(spec: Any, region: InputSet) -> Origin:
+    if not isinstance(spec, Ball):
+        return Origin(region.centre.numpy())
+    x = fitted(torch.atleast_1d(as_numbers(spec.x, "x")), tuple(region.centre.shape))
+    return Origin(x.numpy(), float(spec.norm), region.balls.axes if region.balls else None)
 
 
 def _slack(enclosure: Enclosure, rows: torch.Tensor, deadline: Deadline) -> tuple[Slack, ...]:

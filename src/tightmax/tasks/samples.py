@@ -36,7 +36,7 @@ def telling_input(
     clip: tuple[float, float] | None,
 ) -> tuple[str, tuple[Network, Ball, int]]:
     """A heading and the arguments of `verify` for an undecided input, else a broken one."""
-    item = min(result.items, key=lambda i: (bool(i.error), i.clean == 0, i.certified, -i.attacked))
+    item = min(result.items, key=lambda i: (i.clean == 0, i.certified, -i.attacked))
     net = load(model)
     ball = Ball(x[item.index].reshape(net.input_shape), eps, norm=norm, axis=None, clip=clip)
-    return f"A closer look at input {item.index}, of class {item.label}", (net, ball, item.label)
+    return f"A closer look at input {item.index}, with label {item.label}", (net, ball, item.label)

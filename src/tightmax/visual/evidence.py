@@ -21,8 +21,13 @@ MAX_LISTED = 200_000
 
 
 def closest(margins: Sequence[Margin]) -> list[Margin]:
-    """The ways of failing that come nearest: those that were reached, then the lowest bounds."""
-    return sorted(margins, key=lambda m: (min(m.attacked, 0), m.certified))[:MAX_ROWS]
+    """The ways of failing that come nearest: those that were reached, then the lowest bounds.
+
+    The one on which the attack got lowest is always among them.
+    """
+    rows = sorted(margins, key=lambda m: (min(m.attacked, 0), m.certified))
+    lowest = min(rows, key=lambda m: m.attacked)
+    return rows[:MAX_ROWS] if lowest in rows[:MAX_ROWS] else [*rows[: MAX_ROWS - 1], lowest]
 
 
 def outcome(item: Item) -> str:

@@ -67,7 +67,9 @@ def _body(
         raise InputError(
             f"a report needs a result of verify, certify or certified_radius, not {kind}"
         )
-    body = render("report", _MACROS[kind], outcome, facts, diagnosis)
+    # An example of a radius is around the same input, but one of a result is another question.
+    own = None if example and kind == "Result" else diagnosis
+    body = render("report", _MACROS[kind], outcome, facts, own)
     if example:
         body += render("report", "example", *example, diagnosis)
     return body + render("report", "diagnosis", diagnosis) if diagnosis else body

@@ -100,6 +100,8 @@ class Worker:
             seconds = time.monotonic() - started
             process.kill()
             status = process.wait()
+            with contextlib.suppress(OSError):  # else what is left in it fails at some later time
+                process.stdin.close()
             if seconds >= limit:
                 return Failure("the time ran out and the job was stopped", seconds, timed_out=True)
             return Failure(f"the worker process died with status {status}", seconds)
