@@ -157,3 +157,18 @@ def test_the_command_refuses_unscaled_pixels(tmp_path, capsys):
     start = ["radius", str(tmp_path / "m.onnx"), "--data", str(tmp_path / "d.npz")]
     assert main(start) == 2 and "unscaled" in capsys.readouterr().err
     assert main([*start, "--clip", "0", "255"]) == 0
+
+
+@pytest.mark.parametrize("dtype", [torch.float16])
+def test_a_narrow_checkpoint_is_bracketed_as_it_is_stored(classifier, tmp_path, capsys, dtype):
+    transformers, folder = pytest.importorskip("transformers"), tmp_path / "narrow"
+    model = transformers.AutoModelForSequenceClassification.from_pretrained(classifier, dtype=dtype)
+    model.config.id2label = {1: "one", 2: "two"}
+    model.save_pretrained(folder)
+    (tokenizer := transformers.AutoTokenizer.from_pretrained(classifier)).save_pretrained(folder)
+    arguments = "fine film", "--json", "--tolerance", "0.2", "--report", str(tmp_path / "out.html")
+    assert main(["radius", str(folder), *arguments]) == 0
+    out, err = capsys.readouterr()
+    found, label = json.loads(out), model(**tokenizer("fine film", return_tensors="pt"))[0].argmax()
+    assert found["class"] == ("one", "two")[label] and "warning:" not in err
+    assert all(0 < row["certified"] < (row["attacked"] or math.inf) for row in found["tokens"])
