@@ -16,7 +16,7 @@ MOST_POINTS = 256
 def random_points(region: InputSet, count: int, generator: torch.Generator) -> Tensor:
     """Points of the region. About half of the entries sit at an end of their range."""
     lower, upper = region.inner.lower, region.inner.upper
-    share = torch.rand(count, *lower.shape, generator=generator).to(lower)
+    share = torch.rand(count, *lower.shape, generator=generator, dtype=torch.float32).to(lower)
     share[::2] = (3 * share[::2] - 1).clamp(0, 1)
     return region.project(lower.lerp(upper, share))
 

@@ -23,7 +23,8 @@ FIRST_RATE, LAST_RATE = 0.5, 0.03
 def choose_certificate(lifted: Lifted, steps: int, deadline: Deadline) -> Certificate:
     lifted = cast(lifted, torch.float32)
     problem, matrix, centre = lifted.problem, lifted.matrix, lifted.centre
-    vectors = torch.randn(RANK, matrix.shape[1], generator=torch.Generator().manual_seed(0))
+    generator = torch.Generator().manual_seed(0)
+    vectors = torch.randn(RANK, matrix.shape[1], generator=generator, dtype=torch.float32)
     vectors, weights = _normalised(lifted, vectors.to(matrix))
     weights = torch.zeros_like(weights)
     feeders = slice(len(lifted.slope), len(lifted.slope) + len(lifted.feeding))

@@ -175,6 +175,8 @@ def read_scores(x: Any, axis: Any, temperature: Any, where: Any) -> Scores:
     if not -rank <= axis < rank:
         raise InputError(f"axis {axis} is out of range for scores of shape {tuple(values.shape)}")
     scores = Scores(values, axis % rank, 1.0, None, xp, values.dtype)
+    if values is not x and is_tensor(x) and values.itemsize < 4:
+        scores.values = x.float()  # a half-precision default type would round the integers
     if type(temperature) is float or isinstance(temperature, Real):
         scores.temperature = float(temperature)
         if not 0 < scores.temperature < math.inf:
