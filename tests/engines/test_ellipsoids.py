@@ -7,6 +7,7 @@ from soundness import exact
 from soundness.networks import tensor
 
 from tightmax.core import ellipsoids
+from tightmax.core.rounding import FLOOR, TINY
 
 SIZES = [1e-170, 1e-40, 1, 1e60]
 
@@ -19,7 +20,7 @@ def test_a_factor_covers_its_matrix_in_its_thinnest_directions(size, rank):
     factor = ellipsoids.factor(generators @ generators.T, rank)
     for direction in exact.exact(torch.linalg.svd(generators).U.T):
         given, found = (sum((direction @ exact.exact(m)) ** 2) for m in (generators, factor))
-        assert given <= found <= given + 1e-7 * size**2 + 1e-290
+        assert given <= found <= given + 1e-7 * size**2 + 2 * FLOOR
 
 
 @pytest.mark.parametrize("size", SIZES)
@@ -28,7 +29,7 @@ def test_the_largest_singular_value(size):
     for matrix in (rng.normal(size=(5, 5)), np.outer([1, 2, 3], [4, 5, 6]), np.eye(8)):
         true = max(exact.MP.svd_r(exact.MP.matrix((size * matrix).tolist()), compute_uv=False))
         found = float(ellipsoids.largest_singular_value(tensor(size * matrix)))
-        assert true <= found <= 1.07 * true + 1e-150
+        assert true <= found <= 1.07 * true + 2 * TINY
 
 
 def test_the_largest_singular_value_of_a_large_matrix():
@@ -37,7 +38,7 @@ def test_the_largest_singular_value_of_a_large_matrix():
     hidden[:2, :2] += [[1, -1], [-1, 1]]
     for matrix in (np.random.default_rng(0).normal(size=(200, 200)), np.zeros((200, 200)), hidden):
         true, found = np.linalg.norm(matrix, 2), ellipsoids.largest_singular_value(tensor(matrix))
-        assert true <= found <= 1.2 * true + 1e-150
+        assert true <= found <= 1.2 * true + 2 * TINY
 
 
 def test_a_weighted_sum_covers_the_worst_mixture():

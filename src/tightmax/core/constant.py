@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from tightmax.core.interval import Interval
+from tightmax.core.rounding import FLOOR
 
 
 @dataclass(frozen=True, eq=False)
@@ -27,10 +28,10 @@ class Constant:
     @property
     def bounds(self) -> Interval:
         if self.error is None:
-            return Interval(self.value, self.value)
+            return Interval(self.value, self.value).without_subnormals()
         return Interval.around(self.value, self.error)
 
     def slack(self, relative: float) -> Tensor:
         """Bound on the error per unit of input, when used in arithmetic of this relative error."""
-        slack = relative * self.value.abs()
+        slack = (relative * self.value.abs()).add_(FLOOR)
         return slack if self.error is None else torch.add(slack, self.error, alpha=1 + relative)

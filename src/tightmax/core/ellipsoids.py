@@ -7,13 +7,14 @@ A matrix `P` (..., n, n) stands for the vectors `δ` with `(λ·δ)² ≤ λᵀP
 import torch
 from torch import Tensor
 
-from tightmax.core.rounding import TINY, gamma, inflate
+from tightmax.core.rounding import FLOOR, LIBRARY_ULPS, TINY, gamma, inflate, length
 
 # Elements of scratch space for one piece of a pairwise computation.
 _PIECE = 2**22
 # Past this size, checking a guess at an eigenvalue is cheaper than powering the matrix.
 _LARGE = 192
 _REWEIGHTINGS = 2
+_MATRIX = (-2, -1)
 
 
 def diagonal(matrix: Tensor) -> Tensor:
@@ -27,7 +28,7 @@ def factor(matrix: Tensor, steps: int) -> Tensor:
     `n·γ·diag(P)` dominates. If the method fails, `n·diag(P)` dominates `P` itself.
     """
     size = matrix.shape[-1]
-    squares = diagonal(matrix) + TINY**2
+    squares = diagonal(matrix) + FLOOR
     # Scaling to a unit diagonal keeps the factorisation clear of underflow.
     scale = squares.sqrt()
     unit = (matrix / scale[..., None]).div_(scale[..., None, :])
@@ -57,10 +58,10 @@ def around_points(points: Tensor) -> tuple[Tensor, Tensor]:
             roots = (values.relu() + 2.0**-40)[..., None, :] ** 0.25
             weights = weights * (unit @ vectors / roots).square().sum(-1, keepdim=True) ** 2
     inner, root = points @ vectors / roots, vectors * roots
-    length = (inner.square().sum(-1).amax(-1) + TINY**2).sqrt()[..., None, None]
-    rounding = gamma(points.shape[-1] + 4) * (points.abs().amax(-2) + (length * root.abs()).sum(-1))
+    radius = length(inner).amax(-1)[..., None, None]
+    rounding = gamma(points.shape[-1] + 4) * (points.abs().amax(-2) + (radius * root.abs()).sum(-1))
     missed = (points - inner @ root.mT).abs().amax(-2) + 2 * rounding
-    return inflate(length, points.shape[-1] + 4) * root, inflate(missed)
+    return inflate(radius, points.shape[-1] + 4) * root, inflate(missed)
 
 
 def largest_singular_value(matrix: Tensor) -> Tensor:
@@ -70,14 +71,14 @@ def largest_singular_value(matrix: Tensor) -> Tensor:
     product then loses at most a share `n·γ_n` of the largest eigenvalue.
     """
     size = max(matrix.shape[-2:])
-    scale = torch.linalg.matrix_norm(matrix) + TINY
+    scale = length(matrix, _MATRIX)
     power = matrix / scale[..., None, None]
     power = power.mT @ power
     if size > _LARGE and (found := _checked_eigenvalue(power)) is not None:
         return inflate(scale * found.sqrt(), 8 * size * size)
     for _ in range(3):
         power = power.mT @ power
-    return inflate(scale * (torch.linalg.matrix_norm(power) + TINY) ** (1 / 16), 8 * size * size)
+    return inflate(scale * length(power, _MATRIX) ** (1 / 16), 8 * size * size + LIBRARY_ULPS)
 
 
 def _checked_eigenvalue(matrix: Tensor) -> Tensor | None:
@@ -88,9 +89,9 @@ def _checked_eigenvalue(matrix: Tensor) -> Tensor | None:
     vector = diagonal(matrix)[..., None]
     for _ in range(16):
         vector = matrix @ vector
-        length = torch.linalg.matrix_norm(vector, keepdim=True) + TINY
-        vector = vector / length
-    guess = 1.2 * length
+        growth = length(vector, _MATRIX)[..., None, None]
+        vector = vector / growth
+    guess = 1.2 * growth
     eye = torch.eye(matrix.shape[-1], dtype=matrix.dtype, device=matrix.device)
     failed = torch.linalg.cholesky_ex((guess * eye - matrix).detach())[1]
     return None if failed.any() else guess[..., 0, 0]
@@ -104,9 +105,7 @@ def largest_dot(left: Tensor, right: Tensor) -> Tensor:
         largest_singular_value(torch.einsum("...ida,...jdb->...ijab", piece, right))
         for piece in left.split(rows, -3)
     ]
-    norms = (
-        torch.linalg.matrix_norm(left)[..., None] * torch.linalg.matrix_norm(right)[..., None, :]
-    )
+    norms = length(left, _MATRIX)[..., None] * length(right, _MATRIX)[..., None, :]
     return inflate(torch.cat(pieces, -2) + gamma(size) * norms)
 
 
@@ -115,7 +114,10 @@ def weighted_sum(weights: Tensor, factors: Tensor) -> Tensor:
 
     By Cauchy-Schwarz, `(Σ a_l·r_l)² ≤ (Σ a_l·s_l)·Σ a_l·r_l²/s_l` for any positive sizes `s_l`.
     """
-    sizes = torch.linalg.matrix_norm(factors) + TINY
+    sizes, weights = length(factors, _MATRIX), weights + FLOOR
     shapes = factors @ (factors.mT / sizes[..., None, None])
-    matrix = (weights @ shapes.flatten(-2)) * (weights @ sizes[..., None])
-    return factor(matrix.unflatten(-1, shapes.shape[-2:]), 2 * weights.shape[-1] + shapes.shape[-1])
+    mixed = (weights @ shapes.flatten(-2)).unflatten(-1, shapes.shape[-2:])
+    # A thin direction can underflow in either product, and the total size then magnifies the loss.
+    diagonal(mixed).add_(FLOOR * (1 + weights.detach().sum(-1, keepdim=True)))
+    totals = weights @ sizes[..., None]
+    return factor(mixed * totals[..., None], 2 * weights.shape[-1] + shapes.shape[-1])

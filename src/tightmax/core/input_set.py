@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from tightmax.core.interval import Interval
-from tightmax.core.rounding import TINY, gamma, inflate
+from tightmax.core.rounding import TINY, gamma, inflate, length, underflow
 
 DUAL_NORM = {1: math.inf, 2: 2.0}
 
@@ -42,8 +42,8 @@ class Balls:
         slope = slope * self.free
         if self.norm == 1:
             slope = slope * (slope.abs() == slope.abs().amax(self.axes, keepdim=True))
-        length = self.lengths(slope, self.norm)
-        return slope / torch.where(length > 0, length, 1.0)
+        size = self.lengths(slope, self.norm)
+        return slope / torch.where(size > 0, size, 1.0)
 
     def project(self, batch: Tensor) -> Tensor:
         step = (batch - self.centre) * self.free
@@ -55,8 +55,8 @@ class Balls:
                 excess = (size * above).sum(self.axes, keepdim=True) - self.radius
                 level = (excess / above.sum(self.axes, keepdim=True).clamp_min(1)).relu()
             step = step.sign() * (size - level).relu()
-        length = self.lengths(step, self.norm)
-        return self.centre + step * torch.where(length > self.radius, self.radius / length, 1.0)
+        distance = self.lengths(step, self.norm)
+        return self.centre + step * torch.where(distance > self.radius, self.radius / distance, 1.0)
 
 
 @dataclass(frozen=True, eq=False)
@@ -71,25 +71,32 @@ class InputSet:
     inner: Interval
     balls: Balls | None = None
 
+    def __post_init__(self) -> None:
+        if self.box.lower.dtype == torch.float64:
+            object.__setattr__(self, "box", self.box.without_subnormals())
+
     @property
     def centre(self) -> Tensor:
         return self.box.midpoint if self.balls is None else self.balls.centre
 
     @cached_property
-    def _spans(self) -> tuple[Tensor, Tensor, Tensor]:
-        centre, rounding = self.box.midpoint, gamma(self.box.lower.numel()) * self.box.magnitude
-        return centre, inflate(self.box.reach(centre) + rounding), rounding
+    def _spans(self) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+        centre, magnitude = self.box.midpoint, self.box.magnitude
+        rounding, lost = gamma(centre.numel()) * magnitude, underflow(magnitude) + TINY
+        return centre, inflate(self.box.reach(centre) + rounding), rounding, lost
 
     def minimum(self, slope: Tensor) -> Tensor:
         """A lower bound on `slope·x` for each item of a batch, rounding included."""
-        centre, radius, rounding = self._spans
+        centre, radius, rounding, lost = self._spans
         found = contract(slope, centre) - contract(slope.abs(), radius)
         if self.balls is not None:
             balls = self.balls
-            reach = total(balls.lengths(slope, DUAL_NORM[balls.norm]) + TINY) * balls.radius
+            reach = (
+                total(length(slope * balls.free, balls.axes, DUAL_NORM[balls.norm])) * balls.radius
+            )
             loss = inflate(reach + contract(slope.abs(), rounding), centre.numel())
-            found = torch.maximum(found, contract(slope, balls.centre) - loss)
-        return found - TINY
+            found = torch.fmax(found, contract(slope, balls.centre) - loss)
+        return found - lost
 
     def minimiser(self, slope: Tensor) -> Tensor:
         """An input at or near which `slope·x` is least, for each item of a batch."""
@@ -126,5 +133,7 @@ class InputSet:
         if self.balls is None:
             return True
         step = torch.as_tensor(member).to(self.centre) - self.centre
-        lengths = self.balls.lengths(step, self.balls.norm) * (1 + gamma(step.numel()))
-        return bool((lengths <= self.balls.radius).all())
+        # In units of the radius, the squares that matter neither underflow nor overflow.
+        shares = torch.where(step == 0, 0.0, step / self.balls.radius)
+        lengths = self.balls.lengths(shares, self.balls.norm) * (1 + gamma(step.numel()))
+        return bool((lengths <= 1).all())

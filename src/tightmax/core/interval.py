@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from tightmax.core.rounding import inflate, round_down, round_up
+from tightmax.core.rounding import NORMAL, TINY, inflate, round_down, round_up
 
 
 @dataclass(frozen=True)
@@ -26,7 +26,8 @@ class Interval:
 
     @property
     def magnitude(self) -> Tensor:
-        return torch.maximum(-self.lower, self.upper)
+        """Upper bound on the size of any value: the scale of its rounding errors."""
+        return torch.maximum(-self.lower, self.upper) + TINY
 
     def reach(self, centre: Tensor) -> Tensor:
         """Upper bound on the distance from `centre` to any value."""
@@ -38,3 +39,14 @@ class Interval:
     def meet(self, other: Interval) -> Interval:
         """Intersection of two valid ranges. A NaN says nothing, so the other range stands."""
         return Interval(torch.fmax(self.lower, other.lower), torch.fmin(self.upper, other.upper))
+
+    def without_subnormals(self) -> Interval:
+        """With each subnormal end moved outward. Ends that were rounded outward have none."""
+        return Interval(-_raised(-self.lower), _raised(self.upper))
+
+
+def _raised(end: Tensor) -> Tensor:
+    # Only its bits tell a subnormal number from zero in a thread that flushes it.
+    bits = end.detach().view(torch.int64)
+    is_subnormal = (end.abs() < NORMAL) & (bits << 1 != 0)
+    return torch.where(is_subnormal, NORMAL * (bits > 0).to(end.dtype), end)

@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
+from itertools import accumulate
 
 import torch
 from torch import Tensor
@@ -11,7 +12,7 @@ from tightmax.core.graph import Graph
 from tightmax.core.input_set import InputSet, contract
 from tightmax.core.interval import Interval
 from tightmax.core.options import Options
-from tightmax.core.rounding import TINY, gamma
+from tightmax.core.rounding import FLOOR, TINY, gamma
 from tightmax.ops import LinearOp
 from tightmax.ops.nonlinear import Planes, Relaxation
 
@@ -29,9 +30,11 @@ class Transposed(Relaxation):
 
     @classmethod
     def of(cls, op: LinearOp, error: Tensor | None) -> Transposed:
+        if error is None:
+            return cls(op, None, None)
+        error = error + FLOOR  # it may have underflowed, and will meet weights of any size
         if op.bias is None:
             return cls(op, None, error)
-        assert error is not None
         bias = op.bias.expand(error.shape).contiguous()
         return cls(op, bias, error + gamma(bias.numel()) * bias.abs())
 
@@ -62,9 +65,14 @@ class Enclosure:
 
     @cached_property
     def underflow(self) -> Tensor:
-        """What a row can lose to weights that underflow and then meet huge values."""
+        """By value, what a row on it can lose to weights that underflow and meet huge values.
+
+        A value that is truly past the largest float has an infinite error in its own planes.
+        """
         ends = torch.cat([end.flatten() for box in self.boxes for end in (box.lower, box.upper)])
-        return (ends.detach().abs().nan_to_num(0, 0) * 2.0**-1000).sum() + TINY
+        sizes = ends.detach().abs().nan_to_num(torch.finfo(ends.dtype).max)
+        stops = accumulate(2 * box.lower.numel() for box in self.boxes)
+        return sizes.mul_(FLOOR).cumsum(0)[[stop - 1 for stop in stops]] + TINY
 
     def rows_within(self, options: Options) -> int:
         """How many rows of weights to carry back at once, to stay in the budget and the cache."""
@@ -111,7 +119,8 @@ def lower_plane(
     terms = torch.stack(offsets)
     offset = terms.sum(0)
     if rigorous:
-        offset = offset - gamma(len(terms)) * terms.detach().abs().sum(0) - enclosure.underflow
+        rounding = gamma(len(terms)) * terms.detach().abs().sum(0)
+        offset = offset - rounding - enclosure.underflow[value]
     return pending[0], offset
 
 

@@ -13,7 +13,7 @@ from tightmax.core import ellipsoids
 from tightmax.core.constant import Constant
 from tightmax.core.graph import Graph
 from tightmax.core.options import Deadline
-from tightmax.core.rounding import TINY, gamma, inflate
+from tightmax.core.rounding import FLOOR, TINY, gamma, inflate, length
 from tightmax.engines.lanes import Lanes
 from tightmax.engines.zonotope import Zonotope
 from tightmax.ops import Dense, Scale, Shift
@@ -97,7 +97,7 @@ def by_parabolas(
 
     # Three ellipsoids add as in `row_ellipsoids`, with typical radii for their sizes.
     sizes = error * lengths + TINY
-    curved = 2 * torch.linalg.vector_norm(powers * lengths, dim=-1, keepdim=True) + TINY
+    curved = 2 * length(powers * lengths)[..., None]
     total = sizes.sum(-1, keepdim=True) + curved.sum(0)
     diagonal = total * sizes / lengths.square()
     bend, twist = torch.stack([fit.bend, fit.twist]) * taken * (total / curved).sqrt()
@@ -106,7 +106,8 @@ def by_parabolas(
     for row in zip(rows, *parts, strict=True):
         until.check()
         shapes.append(_shape_of_powers(*row, matrix=matrix))
-    scale = (bend.abs() + twist.abs() * reach) * reach.square() + diagonal.sqrt()
+    # Products of two bends or two twists can underflow.
+    scale = (bend.abs() + TINY + (twist.abs() + TINY) * reach) * reach.square() + diagonal.sqrt()
     bare = Linearisation.of((x,), centre, (Scale(Constant(slope)),), torch.zeros_like(centre))
     spread = _spread(shapes, scale, matrix, block.count)
     return Folded(bare, inflate(error + powers.sum(0), 2), spread)
@@ -114,7 +115,7 @@ def by_parabolas(
 
 def _lengths(matrix: Tensor) -> Tensor:
     """Positive weights of the neurons. Any would be sound."""
-    lengths = torch.linalg.vector_norm(matrix, dim=1)
+    lengths = length(matrix)
     return (lengths + 2.0**-10 * lengths.mean()).clamp(2.0**-100, 2.0**100)
 
 
@@ -140,7 +141,7 @@ def _spread(shapes: list[Tensor], scale: Tensor, matrix: Tensor, slots: int = 0)
 
     Entry (i, j) is off by at most `γ·t_i·t_j` with `t = scale·|W|`, which `n·γ·diag(t²)` dominates.
     """
-    sizes, width = scale @ matrix.abs() + TINY, matrix.shape[1]
+    sizes, width = scale @ (matrix.abs() + FLOOR) + TINY, matrix.shape[1]
     rounding = width * gamma(4 * len(matrix) + 3 * slots + 64) * sizes.square()
     shape = torch.stack(shapes).reshape(*sizes.shape, width) + torch.diag_embed(rounding)
     return Spread(ellipsoids.factor(shape, 1).movedim(-1, 0), 2)

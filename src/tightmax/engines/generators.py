@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from tightmax.core import ellipsoids
-from tightmax.core.rounding import TINY, inflate
+from tightmax.core.rounding import FLOOR, TINY, inflate
 
 # Numbers in one piece of a block.
 _PIECE = 2**20
@@ -67,7 +67,7 @@ class Block:
                 norms = sum(
                     (part.square().sum(1) for part in _pieces(groups, 1)), total.new_zeros(())
                 )
-                norms = (norms + TINY**2).sqrt()
+                norms = (norms + FLOOR).sqrt()
             else:
                 norms = torch.maximum(groups.amax(1), -groups.amin(1))
             total = total + norms.sum(0)
@@ -93,7 +93,7 @@ class Block:
         total = self.generators.new_zeros(())
         for groups in _pieces(self.generators.movedim(axis, -1), 0):
             squares = torch.linalg.vector_norm(groups, dim=-1, keepdim=True).square()
-            sizes = (squares.sum(1, keepdim=True) + TINY**2).sqrt()
+            sizes = (squares.sum(1, keepdim=True) + FLOOR).sqrt()
             total = total + sizes.sum((0, 1))
             for part in _pieces(groups, 1):
                 scaled = (part * sizes.rsqrt()).reshape(-1, *shapes.shape[:2]).movedim(0, 1)

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from tightmax.core.interval import Interval
-from tightmax.core.rounding import LIBRARY_ULPS, TINY, gamma
+from tightmax.core.rounding import LIBRARY_ULPS, TINY, gamma, term_size
 from tightmax.ops.elementwise import Elementwise, Fan, FanLines, Lines
 from tightmax.ops.tangent_lines import ChordAndTangents
 
@@ -177,8 +177,8 @@ class Bowl(Curve):
 
     def _line_error(self, value: Tensor, slope: Tensor, box: Interval, terms: int) -> Tensor:
         """Of a line through a computed value with a computed slope, and of its later use."""
-        sizes = value.abs() + 2 * slope.abs() * box.magnitude
-        return ((2 * _NOISE + gamma(terms + 8)) * sizes + TINY * (1 + box.magnitude)).detach()
+        sizes = value.abs() + 2 * term_size(slope, box.magnitude)
+        return ((2 * _NOISE + gamma(terms + 8)) * sizes + TINY).detach()
 
 
 @dataclass(frozen=True, eq=False)

@@ -10,7 +10,7 @@ from tightmax.core.constant import Constant
 from tightmax.core.input_set import total
 from tightmax.core.interval import Interval
 from tightmax.core.options import Options
-from tightmax.core.rounding import TINY, gamma
+from tightmax.core.rounding import TINY, gamma, term_size
 from tightmax.ops.affine import Scale
 from tightmax.ops.nonlinear import Linearisation, NonlinearOp, Planes, Ranges, Relaxation, Relaxed
 
@@ -40,7 +40,7 @@ class Fan:
 
     def widened(self, box: Interval, direction: int, steps: int) -> Fan:
         """Moved outward by the rounding of a blend, a product and a sum of `steps` terms."""
-        sizes = (self.intercept.abs() + self.slope.abs() * box.magnitude).amax(0)
+        sizes = (self.intercept.abs() + term_size(self.slope, box.magnitude)).amax(0)
         return Fan(self.slope, self.intercept + direction * (gamma(steps + 8) * sizes + TINY))
 
 

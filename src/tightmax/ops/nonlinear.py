@@ -15,7 +15,7 @@ from torch import Tensor
 from tightmax.core.input_set import contract, total
 from tightmax.core.interval import Interval
 from tightmax.core.options import Options
-from tightmax.core.rounding import TINY, gamma, inflate
+from tightmax.core.rounding import TINY, gamma, inflate, length, underflow
 from tightmax.ops.base import LinearOp, Op
 
 
@@ -56,12 +56,11 @@ class Spread:
 
     @property
     def radius(self) -> Tensor:
-        norms = torch.linalg.vector_norm(self.generators, self.dual, 0)
-        return inflate(norms, len(self.generators))
+        return inflate(length(self.generators, 0, self.dual), len(self.generators))
 
     def radius_along(self, weights: Tensor) -> Tensor:
         products = torch.einsum("b...n,s...n->b...s", weights, self.generators)
-        return total(torch.linalg.vector_norm(products, self.dual, -1))
+        return total(length(products, -1, self.dual))
 
 
 @dataclass(frozen=True)
@@ -137,7 +136,9 @@ class Linearisation(Relaxation):
         intercept, sizes = centre, centre.abs() + error + sum(s.radius for s in spreads)
         for tangent, ranges in zip(tangents, inputs, strict=True):
             intercept = intercept - tangent.apply(ranges.centre[None])[0]
-            sizes = sizes + tangent.absolute(ranges.magnitude[None])[0]
+            # An unbounded entry spoils only the outputs that read it.
+            lost = underflow(ranges.magnitude.nan_to_num(0, 0))
+            sizes = sizes + tangent.absolute(ranges.magnitude[None])[0] + lost
         steps = 2 * max(
             centre.numel(), *(n for ranges in inputs for n in (1, *ranges.centre.shape))
         )

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from tightmax.core import ellipsoids
+from tightmax.core import ellipsoids, rounding
 from tightmax.core.interval import Interval
 from tightmax.core.options import Options
 from tightmax.core.rounding import gamma, inflate, round_down, round_up
@@ -24,7 +24,7 @@ _LONG = 2.0**400
 
 
 def _length(rows: Tensor) -> Tensor:
-    return torch.linalg.vector_norm(rows, dim=-1, keepdim=True)
+    return rounding.length(rows)[..., None]
 
 
 def _largest(rows: Tensor) -> Tensor:

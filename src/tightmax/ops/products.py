@@ -10,7 +10,7 @@ from tightmax.core.constant import Constant
 from tightmax.core.input_set import contract, total
 from tightmax.core.interval import Interval
 from tightmax.core.options import Options
-from tightmax.core.rounding import TINY, gamma, inflate, round_down, round_up
+from tightmax.core.rounding import TINY, gamma, inflate, length, round_down, round_up
 from tightmax.ops.affine import Scale
 from tightmax.ops.curves import Square
 from tightmax.ops.nonlinear import (
@@ -213,7 +213,7 @@ class Mixture(Relaxation):
     def _spans(self, weights: Tensor) -> Tensor:
         along = torch.einsum("b...in,...lns->b...ils", weights, self.factors)
         return torch.minimum(
-            torch.linalg.vector_norm(along, dim=-1),
+            length(along),
             torch.einsum("b...in,...ln->b...il", weights.abs(), self.reach),
         )
 
@@ -223,7 +223,7 @@ class Mixture(Relaxation):
     def terms(self, weights: Tensor, position: Tensor | None, chosen: Tensor) -> Terms:
         a = _entries(chosen, self.middle, self.radius)
         form = a.form.mT @ weights
-        widest = self.rows.abs() + torch.linalg.vector_norm(self.factors, dim=-1) + self.reach
+        widest = self.rows.abs() + length(self.factors) + self.reach
         spans = self._spans(weights).flatten()[chosen]
         b = _Factor(form, contract(form, self.rows), spans, contract(form.abs(), widest))
         tilt = 2 * (self.default if position is None else position).flatten()[chosen] - 1
@@ -279,7 +279,7 @@ class MatMul(NonlinearOp):
 def _mixture(x: Ranges, y: Ranges, factors: Tensor) -> Mixture:
     middle = x.box.midpoint
     radius = x.box.reach(middle)
-    widest = y.magnitude + torch.linalg.vector_norm(factors, dim=-1)
+    widest = y.magnitude + length(factors)
     steps = 4 * (middle.numel() + y.centre.numel()) + 16
     rounding = gamma(steps) * (x.magnitude @ widest) + TINY
     return Mixture(middle, radius, _place(x, middle, radius), y.centre, reach(y), factors, rounding)

@@ -12,7 +12,7 @@ from tightmax.core.interval import Interval
 from tightmax.core.rounding import gamma
 from tightmax.errors import InputError
 from tightmax.relaxations import er, lse
-from tightmax.relaxations.arrays import Array, Kind, as_tensor, broadcast, refuse
+from tightmax.relaxations.arrays import NORMAL32, Array, Kind, as_tensor, broadcast, refuse
 from tightmax.relaxations.interval import probability_range
 from tightmax.relaxations.methods import SoftmaxMethod, parse_method, relax
 from tightmax.relaxations.planes import Plane, dot
@@ -169,7 +169,7 @@ def _read_box(
 
 def _read_weights(weights: Array, ranges: ScoreRanges, kind: Kind) -> Tensor:
     if weights is None:
-        return kind.take(torch.eye(ranges.keys))
+        return kind.take(torch.eye(ranges.keys, dtype=torch.float64))
     rows = kind.take(as_tensor(weights, "weights"))
     _check_rows(rows, "weights", ranges.keys)
     limit = min(HUGE, torch.finfo(kind.dtype).max / 2)
@@ -213,7 +213,8 @@ def _narrowed(plane: Plane, ranges: ScoreRanges, weights: Tensor, kind: Kind) ->
         return plane
     fits = plane.slope.abs().amax(-1) <= torch.finfo(kind.dtype).max
     exact = plane.slope * fits[..., None]
-    slope = exact.to(kind.dtype).double()
+    slope = torch.where(exact.abs() < NORMAL32, exact - exact.detach(), exact)
+    slope = slope.to(kind.dtype).double()
     box, change = ranges.scores, (exact - slope).detach()
     paid = dot(change.clamp_min(0), box.lower) + dot(change.clamp_max(0), box.upper)
     error = gamma(ranges.keys) * (dot(change.abs(), box.magnitude) + plane.offset.abs())

@@ -12,6 +12,8 @@ from tightmax.errors import InputError
 
 # A NumPy array or a torch tensor. Arguments may also be nested lists.
 Array = Any
+# No result is a subnormal float32, which a thread that flushes those would turn into zero.
+NORMAL32 = torch.finfo(torch.float32).tiny
 
 
 def as_tensor(value: Array, name: str) -> Tensor:
@@ -70,8 +72,10 @@ class Kind:
         """The nearest number of the caller's type that is not above `value`, still in float64."""
         if self.dtype == torch.float64:
             return value
-        near = value.detach().to(self.dtype)
-        below = torch.where(near > value, near.nextafter(near.new_tensor(-torch.inf)), near)
+        end = value.detach()
+        end = torch.where(end.abs() < NORMAL32, NORMAL32 * end.sign().clamp_max(0), end)
+        near = end.to(self.dtype)
+        below = torch.where(near > end, near.nextafter(near.new_tensor(-torch.inf)), near)
         return below.double() + (value - value.detach())
 
     def up(self, value: Tensor) -> Tensor:

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from tightmax.core.input_set import InputSet
 from tightmax.core.interval import Interval
-from tightmax.core.rounding import gamma, inflate, round_down, round_up
+from tightmax.core.rounding import gamma, inflate, round_down, round_up, term_size, underflow
 from tightmax.ops.elementwise import Elementwise, Lines
 
 
@@ -78,13 +78,16 @@ class Condensed:
         residues = self.residue_ranges(self.ranges).magnitude
         inputs = self.region.box.magnitude.flatten()
         terms = self.on_input.abs() @ inputs + self.on_residues.abs() @ residues
+        terms = terms + underflow(inputs) + underflow(residues)
         return terms + self.shift.abs() + self.noise + self.ranges.magnitude, residues
 
     def row_sizes(self, argument_sizes: Tensor, residue_sizes: Tensor) -> Tensor:
         """Bound on all the terms that make up each row, given `sizes()`."""
-        own = self.slope.abs() @ self.region.box.magnitude.flatten() + self.offset.abs()
+        inputs = self.region.box.magnitude.flatten()
+        own = self.slope.abs() @ inputs + self.offset.abs()
         units = self.weight.abs() @ residue_sizes + self.pull.abs() @ argument_sizes
-        return own + units + self.gain.abs().sum(1)
+        lost = underflow(torch.cat([inputs, argument_sizes, residue_sizes]))
+        return own + units + self.gain.abs().sum(1) + lost
 
     def without_fixed_inputs(self) -> tuple[Condensed, Callable[[Tensor], Tensor]]:
         """The same problem on the inputs that still move, and the map back from its points."""
@@ -94,8 +97,11 @@ class Condensed:
         if whole.balls is not None or free.all() or not free.any():
             return self, lambda points: points
         fixed, steps = torch.where(free, 0.0, lower), len(lower) + 2
-        shift_error = gamma(steps) * (self.on_input.abs() @ fixed.abs() + self.shift.abs())
-        offset_error = gamma(steps) * (self.slope.abs() @ fixed.abs() + self.offset.abs())
+        sizes = fixed.abs()
+        shift_error, offset_error = (
+            gamma(steps) * (rows.abs() @ sizes + constant.abs()) + underflow(sizes)
+            for rows, constant in ((self.on_input, self.shift), (self.slope, self.offset))
+        )
         box, inner = (
             Interval(ends.lower.flatten()[free], ends.upper.flatten()[free])
             for ends in (whole.box, whole.inner)
@@ -126,6 +132,7 @@ class Condensed:
             span, earlier = stage.span, joined(residues)
             links, middle = self.on_residues[span, : stage.start], earlier.midpoint
             radius = links.abs() @ (earlier.reach(middle) + gamma(self.units) * earlier.magnitude)
+            radius = radius + underflow(earlier.magnitude)
             parts = part(Interval(lower, upper), span), part(linear, span)
             ranges.append(
                 added(*parts, Interval.around(links @ middle, inflate(radius, self.units)))
@@ -166,6 +173,6 @@ def residue_range(op: Elementwise, box: Interval, base: Tensor) -> Interval:
     cut = pieces(op, box, 1)
     slope, gap = op.lines(cut, 1).band
     ends = torch.stack([(slope - base) * cut.lower, (slope - base) * cut.upper])
-    error = gamma(4) * (ends.abs().amax(0) + gap.magnitude)
+    error = gamma(4) * (term_size(slope - base, cut.magnitude) + gap.magnitude)
     lower, upper = ends.amin(0) + gap.lower - error, ends.amax(0) + gap.upper + error
     return Interval(lower.amin(0), upper.amax(0))

@@ -12,7 +12,7 @@ from torch import Tensor
 from tightmax.core.input_set import InputSet, total
 from tightmax.core.interval import Interval
 from tightmax.core.options import Deadline
-from tightmax.core.rounding import TINY, gamma, inflate
+from tightmax.core.rounding import TINY, gamma, inflate, term_size
 from tightmax.engines.backward import ByValue, Enclosure, Record, lower_plane
 from tightmax.ops.elementwise import Elementwise, Lines
 from tightmax.ops.nonlinear import Planes, Relaxation, unit_rows
@@ -73,7 +73,7 @@ def condense(
         if isinstance(relaxation, Lines):
             neurons.append(_neurons(enclosure, value, weights, positions.get(value), picks))
             box = enclosure.boxes[enclosure.graph.nodes[value - 1].inputs[0]]
-            rounding = gamma(box.lower.numel()) * relaxation.band[0].abs() * box.magnitude
+            rounding = gamma(box.lower.numel()) * term_size(relaxation.band[0], box.magnitude)
             relaxations[value - 1] = _Opened(
                 relaxation, unit_rows(picks, box.lower).sum(0) > 0, rounding
             )
@@ -170,7 +170,7 @@ def _neurons(
     parts = torch.broadcast_tensors(weights, *lines.pick(weights, position))
     weight, slope, intercept = (part.reshape(len(weights), -1)[:, picks] for part in parts)
     base = lines.band[0].flatten()[picks]
-    sizes = intercept.abs() + (slope.abs() + base.abs()) * known.magnitude
+    sizes = intercept.abs() + term_size(slope.abs() + base.abs(), known.magnitude)
     gain = -weight * intercept - gamma(box.lower.numel() + 8) * weight.abs() * sizes
     forms = {node.inputs[0]: unit_rows(picks, box.lower)}
     return _Units(

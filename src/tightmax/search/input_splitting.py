@@ -9,7 +9,7 @@ from torch import Tensor
 from tightmax.core.input_set import InputSet
 from tightmax.core.interval import Interval
 from tightmax.core.options import Deadline, Options
-from tightmax.core.rounding import TINY, gamma, round_down, round_up
+from tightmax.core.rounding import TINY, gamma, round_down, round_up, term_size
 from tightmax.engines.backward import Enclosure, Record, Transposed, lower_plane
 from tightmax.engines.forward import Effort, enclose
 from tightmax.engines.lanes import Lanes
@@ -40,7 +40,7 @@ class _Planes:
 
     def least(self, boxes: Interval) -> Tensor:
         terms = torch.minimum(self.slope * boxes.lower, self.slope * boxes.upper)
-        sizes = terms.abs().sum(-1) + self.offset.abs()
+        sizes = term_size(self.slope, boxes.magnitude).sum(-1) + self.offset.abs()
         found = terms.sum(-1) + self.offset - gamma(terms.shape[-1] + 1) * sizes - TINY
         return torch.where(found.isfinite(), found, -math.inf)
 

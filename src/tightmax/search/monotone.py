@@ -13,7 +13,7 @@ from torch import Tensor
 
 from tightmax.core.input_set import InputSet
 from tightmax.core.interval import Interval
-from tightmax.core.rounding import gamma, inflate
+from tightmax.core.rounding import gamma, inflate, underflow
 from tightmax.ops import Multiply
 from tightmax.search.condensed import Condensed, added, part
 
@@ -22,6 +22,7 @@ def _around(centre: Tensor, matrix: Tensor, weights: Interval) -> Interval:
     """Range of `centre + weights @ matrix`."""
     middle, steps = weights.midpoint, len(matrix) + 2
     radius = (weights.reach(middle) + gamma(steps) * weights.magnitude) @ matrix.abs()
+    radius = radius + underflow(weights.magnitude)
     return Interval.around(
         centre + middle @ matrix, inflate(radius + gamma(steps) * centre.abs(), steps)
     )

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from tightmax.core.interval import Interval
-from tightmax.core.rounding import TINY, gamma
+from tightmax.core.rounding import FLOOR, TINY, gamma
 from tightmax.search.condensed import Condensed
 from tightmax.search.semidefinite import Lifted
 
@@ -44,7 +44,7 @@ class Pairs:
             assert self.lifted is not None
             matrix = self.lifted.matrix
             radii = self.lifted.radius(matrix) + TINY
-            ratio = matrix.new_tensor(RATIOS)[:, None] * radii / radii[unit]
+            ratio = matrix.new_tensor(RATIOS)[:, None] * (radii / radii[unit] + FLOOR)
             radius = self.lifted.radius(torch.addcmul(matrix, ratio[..., None], matrix[unit]))
             rounding = gamma(2 * matrix.shape[1]) * (radii + ratio.abs() * radii[unit]) + TINY
             self.tables[unit] = torch.stack([ratio, radius + rounding])

@@ -15,7 +15,7 @@ from torch import Tensor
 from tightmax.core import ellipsoids
 from tightmax.core.interval import Interval
 from tightmax.core.options import Deadline
-from tightmax.core.rounding import TINY, gamma, inflate
+from tightmax.core.rounding import FLOOR, TINY, gamma, inflate, length
 from tightmax.search.condensed import Condensed, part, pieces
 
 # Each unit's range is cut into 2^HALVINGS pieces to find how high its parabola can sit.
@@ -84,7 +84,7 @@ class Lifted:
         if count == len(self.ball):
             return rows.abs().sum(-1)
         squares = rows.new_zeros(*rows.shape[:-1], count).index_add(-1, self.ball, rows.square())
-        return (squares + TINY**2).sqrt().sum(-1)
+        return (squares + FLOOR).sqrt().sum(-1)
 
     def linear_part(self, prices: Tensor) -> Tensor:
         """The row's slope on all variables, when the feeding residues are bought at `prices`."""
@@ -153,7 +153,7 @@ def _heights(lifted: Lifted, weight: Tensor, pull: Tensor, tilt: Tensor, bend: T
         on_argument = own * (slope - base) + pull[span]
         least = _least_parabola(curve, on_argument - tilt[span], box.minus(centre))
         far = box.magnitude + centre.abs()
-        rates = own.abs() * (slope.abs() + base.abs()) + pull[span].abs() + tilt[span].abs()
+        rates = own.abs() * (slope.abs() + base.abs() + FLOOR) + pull[span].abs() + tilt[span].abs()
         sizes = (rates + curve.abs() * far) * far + (own * intercept).abs()
         found.append((least + on_argument * centre + own * intercept - gamma(32) * sizes).amin(0))
     return torch.cat(found)
@@ -179,7 +179,7 @@ def _least_on_ball(
         _product(factor.T, bend[:, None] * factor, deadline),
         factor.T @ tilt[:, None] / 2,
     )
-    lengths = torch.linalg.vector_norm(factor, dim=1)
+    lengths = length(factor)
     sizes = (bend.abs() * lengths + tilt.abs()) @ lengths
     best = torch.full_like(guess, -torch.inf)
     for excess in (8, 1, 0.3, 0.1, 0.04, 0.015, 0.005):

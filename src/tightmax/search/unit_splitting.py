@@ -13,7 +13,7 @@ from torch import Tensor
 from tightmax.core.casting import cast
 from tightmax.core.interval import Interval
 from tightmax.core.options import Deadline, Options
-from tightmax.core.rounding import TINY, gamma
+from tightmax.core.rounding import TINY, gamma, term_size
 from tightmax.engines.backward import minimum
 from tightmax.engines.tuning import Ascent
 from tightmax.ops.elementwise import Lines
@@ -98,7 +98,7 @@ class Lagrangian:
             if stage.start:
                 weight = torch.addmm(weight, pulls[-1], problem.on_residues[span, : stage.start])
             if rigorous:
-                line = (slope.abs() + problem.base[span].abs()) * self.argument_sizes[span]
+                line = term_size(slope.abs() + problem.base[span].abs(), self.argument_sizes[span])
                 sizes = sizes + (here.abs() * (line + intercept.abs())).sum(1)
         weight, pull = torch.cat(weights[::-1], 1), torch.cat(pulls[::-1], 1)
         slope = torch.addmm(rows @ problem.slope, pull, problem.on_input)
@@ -119,7 +119,7 @@ class Lagrangian:
         Only the ends marked in `split` (D, 2U) get multipliers.
         """
         lines, units = self.problem.lines(ranges), self.problem.units
-        ceiling = torch.cat([torch.ones_like(settings[:, : -2 * units]), split * 1e4], 1)
+        ceiling = torch.cat([torch.ones_like(settings[:, : -2 * units]), 1e4 * split.float()], 1)
         best, chosen = torch.full_like(settings[:, 0], -torch.inf), settings
         ascent, heights = (
             Ascent(pace.rate, 0.15 ** (1 / pace.steps)),

@@ -67,7 +67,7 @@ class Rows:
         share = 1.0 if bound <= 0 else least(self.anchors[row])
         if _is_comparison(inequality):
             size = float(max(weights))
-            scaled = scaled / size
+            scaled = round_down(scaled / size)
             scaled = size * ((scaled / 2).tanh() if bound <= 0 else -(-scaled).expm1())
         found = float(round_down(share * scaled, 4 * LIBRARY_ULPS))
         floor = math.nextafter(float(min(weights) - inequality.bound), -math.inf)
