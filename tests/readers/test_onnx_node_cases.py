@@ -34,6 +34,8 @@ SEQUENCES = {"SequenceAt", "SplitToSequence"}
 AT_THE_EDGE = {"Log1p", "Pow"}
 # It counts the overhang of a last window as padding. onnxruntime and PyTorch do not.
 DISPUTED = "test_averagepool_3d_dilations_large_count_include_pad_is_1_ceil_mode_is_True"
+# onnxruntime leaves dilations out of automatic padding, so its model is not the one in the file.
+REFUSED = {f"test_averagepool_1d_dilations_same_{side}" for side in ("upper", "lower")}
 # Cases that are run again at each earlier version of an operator.
 EARLIER = 4
 # Larger inputs get interval arithmetic alone, to save time.
@@ -94,7 +96,8 @@ def check(case, opset, folder, by_runtime):
         try:
             net = tm.load(path, inputs, perturb=name, output=position)
         except tm.InputError as error:
-            assert any(words in str(error) for words in LIMITS), f"{case.name}: {error}"
+            allowed = ("own output has shape",) if case.name in REFUSED else LIMITS
+            assert any(words in str(error) for words in allowed), f"{case.name}: {error}"
             continue
         x = inputs[name]
         expected = (net.original(x) if by_runtime else as_array(expected)).astype(np.float64)
@@ -127,7 +130,6 @@ def is_valid(case, opset):
     return True
 
 
-@pytest.mark.filterwarnings("ignore:.*reference evaluator")
 @pytest.mark.parametrize("operator", sorted(set(operator_names()) - SEQUENCES))
 def test_cases_match_and_are_enclosed(operator, cases, tmp_path):
     versions = {

@@ -221,7 +221,7 @@ def test_trainable_graphs_have_the_modules_gradients_and_refresh():
         with torch.no_grad():
             for parameter, gradient in zip(parameters, ours, strict=True):
                 parameter -= 0.1 * gradient
-    with pytest.raises(tm.InputError, match="another shape"):
+    with pytest.raises(tm.InputError, match="does not run"):
         net.refresh((IDS[:, :3], HIDDEN[:, :3]))
 
 

@@ -1,10 +1,11 @@
 """The immutable graph that both readers produce and every engine walks."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import KW_ONLY, dataclass
 from typing import Protocol
 
 import numpy as np
+import torch
 from torch import Tensor
 
 Shape = tuple[int, ...]
@@ -66,12 +67,19 @@ class Network:
     """A loaded model: its graph, and the original on which counterexamples are replayed.
 
     `original` maps one input of `input_shape` and type `dtype` to the model's own output.
+    `optimised` does the same with the runtime's graph optimisations, if it has any. To judge the
+    original's rounding, `stepwise` is the graph before simplification, and `coarsest` the coarsest
+    type that the model computes in.
     """
 
     graph: Graph
     original: Callable[[np.ndarray], np.ndarray]
     dtype: np.dtype
     name: str
+    _: KW_ONLY
+    optimised: Callable[[np.ndarray], np.ndarray] | None = None
+    stepwise: Graph | None = None
+    coarsest: torch.dtype = torch.float32
 
     @property
     def input_shape(self) -> Shape:

@@ -12,6 +12,7 @@ from tightmax.core.graph import Shape
 from tightmax.core.input_set import Balls, InputSet
 from tightmax.core.interval import Interval
 from tightmax.core.rounding import round_down, round_up
+from tightmax.core.settings import standard_settings, widened
 from tightmax.errors import InputError
 
 # What a ball's norm runs over: one axis, the whole input (None), or whichever suits `where`.
@@ -22,7 +23,7 @@ def as_numbers(values: Any, name: str, finite: bool = True) -> Tensor:
     """A float64 copy of a number, a list, an array or a tensor."""
     try:
         if isinstance(values, Tensor):
-            tensor = values.to("cpu", torch.float64, copy=True)
+            tensor = widened(values.cpu()).clone()
         else:
             tensor = torch.from_numpy(np.array(values, dtype=np.float64))
     except (TypeError, ValueError) as error:
@@ -53,6 +54,7 @@ class Box:
     upper: Any
     _ends: Interval = field(init=False, repr=False)
 
+    @standard_settings()
     def __post_init__(self) -> None:
         lower, upper = as_numbers(self.lower, "lower"), as_numbers(self.upper, "upper")
         if lower.dim() and upper.dim() and lower.shape != upper.shape:
@@ -88,6 +90,7 @@ class Ball:
     clip: tuple[Any, Any] | None = None
     _set: InputSet = field(init=False, repr=False)
 
+    @standard_settings()
     def __post_init__(self) -> None:
         x = torch.atleast_1d(as_numbers(self.x, "x"))
         radius = as_numbers(self.radius, "radius")

@@ -1,7 +1,7 @@
 """What `load` returns, and the choices of input and output that both model readers make."""
 
 import re
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
@@ -16,19 +16,44 @@ from tightmax.errors import InputError, UnsupportedError
 _FIXED_BY_NAME = re.compile(r"mask|position|token_type|segment|labels", re.IGNORECASE)
 
 
+@dataclass(frozen=True)
+class Ports:
+    """Which input and output of its model a network is about, by the model's own names."""
+
+    input: str
+    output: str
+    outputs: tuple[str, ...]  # all of them, in order
+    output_type: str
+    output_was_asked_for: bool
+    is_file: bool
+
+
 @dataclass(frozen=True, eq=False, repr=False)
 class LoadedNetwork(Network):
     """`example` is the perturbed input's value in the example: for token ids, their embeddings."""
 
     example: Tensor | None
     rebuild: Callable[[Any], LoadedNetwork]
+    ports: Ports
 
     def refresh(self, example_input: Any = None) -> LoadedNetwork:
-        """The network of the model's present weights, without exporting the model again.
+        """The network of the model as it is now, with the same input and output.
 
-        `example_input`, of the same shapes as before, gives the fixed inputs new values.
+        `example_input` replaces the whole example.
         """
-        return self.rebuild(example_input)
+        fresh = self.rebuild(example_input)
+        if fresh.ports.output != self.ports.output:
+            raise InputError(
+                f"{self.name}: the output {self.ports.output!r} was loaded, but the outputs are "
+                f"now {list(fresh.ports.outputs)}; load it again"
+            )
+        return fresh
+
+
+def coarsest(dtypes: Iterable[torch.dtype]) -> torch.dtype:
+    """Of the floating-point types among these."""
+    floats = (dtype for dtype in dtypes if dtype.is_floating_point)
+    return max(floats, key=lambda dtype: torch.finfo(dtype).eps)
 
 
 def as_tensor(value: Any, name: str) -> Tensor:
@@ -45,6 +70,8 @@ def _chosen(names: Sequence[str], choice: str | int, option: str) -> str:
         return names[choice]
     if isinstance(choice, str) and choice in names:
         return choice
+    if isinstance(choice, str) and choice in map(str, range(len(names))):  # as typed in a shell
+        return names[int(choice)]
     raise InputError(f"{option}={choice!r} is none of {list(names)}, by name or by position")
 
 

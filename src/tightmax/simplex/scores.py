@@ -3,6 +3,7 @@
 import math
 import sys
 from contextlib import AbstractContextManager, nullcontext
+from contextvars import ContextVar
 from dataclasses import dataclass
 from numbers import Integral, Real
 from typing import Any
@@ -13,6 +14,9 @@ from tightmax.errors import InputError
 
 Array = Any  # a NumPy array, a torch tensor, or any other array of the array API standard
 Namespace = Any  # the module whose functions work on such an array
+
+# Whether `tightmax.load` is recording the operators of a module, in this thread.
+being_read = ContextVar("being_read", default=False)
 
 # Beyond these, 1/temperature comes too close to the ends of float32's range.
 MILD_TEMPERATURES = 1e-30, 1e30
@@ -161,7 +165,7 @@ def is_exporting(x: Array) -> bool:
         return False
     import torch
 
-    return torch.compiler.is_exporting() or torch.jit.is_tracing()
+    return torch.compiler.is_exporting() or torch.jit.is_tracing() or being_read.get()
 
 
 def read_scores(x: Any, axis: Any, temperature: Any, where: Any) -> Scores:

@@ -9,14 +9,14 @@ import torch
 from torch import Tensor
 from torch.autograd import forward_ad
 
-from tightmax.simplex.scores import Scores
+from tightmax.simplex.scores import Scores, being_read
 from tightmax.simplex.weights import Weight
 
 _PLAIN = (Tensor, torch.nn.Parameter)
 
 
 def _is_traced() -> bool:
-    return torch.compiler.is_compiling() or torch.jit.is_tracing()
+    return torch.compiler.is_compiling() or torch.jit.is_tracing() or being_read.get()
 
 
 def _has_memory(x: Tensor) -> bool:

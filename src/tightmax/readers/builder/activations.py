@@ -20,7 +20,6 @@ from tightmax.readers.builder.values import (
     as_value,
     common_shape,
     exact,
-    is_discrete,
     is_fixed,
     masked,
     shape_of,
@@ -49,8 +48,8 @@ def exp(x: Value) -> Value:
 
 
 def log(x: Value) -> Value:
-    if isinstance(x, Tensor) and not x.requires_grad and ((x == 0) | (x == 1)).all():
-        return x.double().log()
+    if is_fixed(x) and constants.equals(x, 1):
+        return lift(x).value.log()
     return unary(ops.Log(), x)
 
 
@@ -108,9 +107,8 @@ def mish(x: Value) -> Value:
 def power(base: Operand, exponent: Operand) -> Value:
     x, y = as_value(base), as_value(exponent)
     shape = common_shape(shape_of(x), shape_of(y))
-    if is_discrete(x) and is_discrete(y):
-        return x**y
     if isinstance(y, Tensor) and not y.requires_grad:
+        y = lift(y).value
         # Unlike exp(y·log x), products of `x` and its root also serve `x ≤ 0`.
         halves = [2 * float(number) for number in y.unique()[:17]]
         if len(halves) == 1 and halves[0].is_integer() and abs(halves[0]) <= 128:
@@ -153,8 +151,6 @@ def maximum(left: Operand, right: Operand) -> Value:
 
 
 def minimum(left: Operand, right: Operand) -> Value:
-    if is_discrete(left) and is_discrete(right):
-        return torch.minimum(left, right)
     return negate(maximum(negate(left), negate(right)))
 
 
@@ -188,7 +184,7 @@ def smallest(x: Value, axes: Sequence[int], keep_axes: bool = True) -> Value:
 def product(x: Value, axes: Sequence[int], keep_axes: bool = True) -> Value:
     for axis in axes:
         shape = shape_of(x)
-        if not math.prod(shape) or is_discrete(x):
+        if not math.prod(shape):
             x = exact(x, "an empty tensor").prod(axis, keepdim=True)
         elif shape[axis] > 1024:
             raise UnsupportedError(f"it multiplies {shape[axis]} factors, and the limit is 1,024")

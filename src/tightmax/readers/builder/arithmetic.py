@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from tightmax import ops
+from tightmax.core.settings import widened
 from tightmax.errors import InputError, UnsupportedError
 from tightmax.readers.builder import constants
 from tightmax.readers.builder.constants import apply, equals, parts, settle, weight
@@ -22,6 +23,7 @@ from tightmax.readers.builder.values import (
     check_total,
     checked,
     common_shape,
+    exact,
     finite,
     is_discrete,
     is_fixed,
@@ -42,8 +44,6 @@ def _operands(left: Operand, right: Operand) -> tuple[Value, Value, tuple[int, .
 
 def add(left: Operand, right: Operand) -> Value:
     a, b, shape = _operands(left, right)
-    if is_discrete(a) and is_discrete(b):
-        return a + b
     if is_fixed(a) and is_fixed(b):
         return constants.add(a, b)
     (a, keep_a), (b, keep_b) = unmasked(a), unmasked(b)
@@ -58,8 +58,6 @@ def add(left: Operand, right: Operand) -> Value:
 def multiply(left: Operand, right: Operand) -> Value:
     """The plain product. `patterns.multiply` also recognises spelt-out layers."""
     a, b, shape = _operands(left, right)
-    if is_discrete(a) and is_discrete(b):
-        return a * b
     if not is_fixed(b):
         if a is b:
             return apply(ops.Square(), shape, a)
@@ -89,9 +87,7 @@ def reciprocal(x: Operand) -> Value:
 
 
 def where(condition: Value, left: Operand, right: Operand) -> Value:
-    if not isinstance(condition, Tensor):
-        raise UnsupportedError("its condition depends on the perturbed input")
-    chosen, a, b = condition.bool(), as_value(left), as_value(right)
+    chosen, a, b = exact(condition, "its condition").bool(), as_value(left), as_value(right)
     shape = common_shape(shape_of(chosen), shape_of(a), shape_of(b))
     if is_discrete(a) and is_discrete(b):
         return torch.where(chosen, a, b)
@@ -106,9 +102,13 @@ def where(condition: Value, left: Operand, right: Operand) -> Value:
             continue
         if is_fixed(x):
             result = add(result, where(wanted, x, 0.0))
+        elif (wanted | ~keep).all():
+            result = add(result, x)  # what lies under the mask is never read
         else:
-            # What lies under the mask is never read, so it need not be cleared.
-            result = add(result, x if (wanted | ~keep).all() else multiply(x, wanted))
+            selected = multiply(x, wanted)
+            assert isinstance(selected, Variable)
+            selected.drops_nan = ~wanted
+            result = add(result, selected)
     return masked(broadcast(result, shape), keep)
 
 
@@ -120,10 +120,11 @@ def total(x: Value, axes: Sequence[int], keep_axes: bool = True) -> Value:
     axes = _axes(x, axes)
     for axis in axes:
         shape = shape_of(x)
-        if is_discrete(x):
-            x = x.sum(axis, keepdim=True)
-        elif isinstance(x, Tensor) and ((x == x.round()) & (x.abs().double() < 2**26)).all():
-            x = x.double().sum(axis, keepdim=True)
+        if (
+            isinstance(x, Tensor)
+            and ((real := widened(x)) == real.round().clamp(-(2**26), 2**26)).all()
+        ):
+            x = real.sum(axis, keepdim=True)
         elif shape[axis] != 1:
             x = apply(ops.Sum(axis, shape[axis]), resized(shape, axis, 1), x)
     return x if keep_axes else squeeze(x, axes)
@@ -219,8 +220,6 @@ def overwrite(x: Value, index: Tensor, updates: Value) -> Value:
 def cumulative_sum(x: Value, axis: int) -> Value:
     """Running sums, in doubling steps so that whole numbers stay exact."""
     axis = axis_of(x, axis)
-    if is_discrete(x):
-        return x.cumsum(axis)
     size, step = shape_of(finite(x))[axis], 1
     while step < size:
         head = narrow(x, axis, slice(size - step))

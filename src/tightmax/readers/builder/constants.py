@@ -1,7 +1,7 @@
 """Arithmetic on constants that tracks its error, and notices when there is none.
 
-Models compute masks and shapes in floating point, then compare them or cast them to integers, so
-an exact result must stay exact.
+Every operand is a real number here, whatever its type. An exact result stays exact, so that masks
+and the constants of a spelt-out layer are recognised.
 """
 
 from collections.abc import Callable
@@ -12,6 +12,7 @@ from torch import Tensor
 from tightmax.core.constant import Constant
 from tightmax.core.graph import Shape
 from tightmax.core.rounding import LIBRARY_ULPS, TINY, UNIT, inflate
+from tightmax.core.settings import widened
 from tightmax.errors import UnsupportedError
 from tightmax.ops import Op, Sqrt
 from tightmax.readers.builder.values import (
@@ -20,14 +21,13 @@ from tightmax.readers.builder.values import (
     Variable,
     checked,
     finite,
-    is_discrete,
     is_fixed,
     shape_of,
 )
 
 
 def lift(x: Fixed) -> Constant:
-    return x if isinstance(x, Constant) else Constant(x.double())
+    return x if isinstance(x, Constant) else Constant(widened(x))
 
 
 def weight(x: Fixed) -> Constant:
@@ -99,7 +99,7 @@ def multiply(left: Fixed, right: Fixed) -> Fixed:
 
 def divide(left: Fixed, right: Fixed) -> Fixed:
     if isinstance(left, Tensor) and isinstance(right, Tensor):
-        a, b = left.double(), right.double()
+        a, b = widened(left), widened(right)
         quotient = a / b
         clean = (is_short(quotient) & is_short(b) & (quotient * b == a)) | a.isinf() | b.isinf()
         clean |= b == 0
@@ -114,15 +114,14 @@ def divide(left: Fixed, right: Fixed) -> Fixed:
 
 def square_root(x: Fixed) -> Fixed:
     if isinstance(x, Tensor):
-        root = x.double().sqrt()
-        if (is_short(root) & (root * root == x)).all():
+        square = widened(x)
+        root = square.sqrt()
+        if (is_short(root) & (root * root == square)).all():
             return root
     return fold(Sqrt(), x)
 
 
 def maximum(left: Fixed, right: Fixed) -> Fixed:
-    if is_discrete(left) and is_discrete(right):
-        return torch.maximum(left, right)
     (a, error_a), (b, error_b) = parts(left), parts(right)
     return settle(torch.maximum(a, b), torch.maximum(error_a, error_b))
 

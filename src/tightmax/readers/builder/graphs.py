@@ -15,10 +15,11 @@ from tightmax.readers.builder.values import (
     Value,
     Variable,
     check_total,
+    in_order,
     label,
+    nan_entries,
     shape_of,
     unmasked,
-    upstream,
 )
 
 
@@ -28,13 +29,18 @@ def finish(source: Variable, output: Value) -> tuple[Graph, Graph]:
     output, keep = unmasked(output)
     if not keep.all():
         raise UnsupportedError("the output holds -inf from a mask, and outputs must be finite")
+    if isinstance(output, Variable) and nan_entries(output).any():
+        layer = next(x.name for x in in_order(output) if x.makes_nan is not None)
+        raise UnsupportedError(
+            f"the model's output is NaN: the mask of {layer!r} hides a whole row"
+        )
     if not math.prod(shape):
         raise UnsupportedError(f"the output is empty: its shape is {list(shape)}")
     if not isinstance(output, Variable):
         output = add(multiply(take(source, torch.zeros(shape, dtype=torch.long)), 0), output)
     assert isinstance(output, Variable)
     label(output, "output")
-    check_total(sum(math.prod(variable.shape) for variable in upstream(output)))
+    check_total(sum(math.prod(variable.shape) for variable in in_order(output)))
     simplified = simplify(output)
     if (pruned := prune(simplified)) is not simplified:
         simplified = simplify(pruned)
@@ -44,7 +50,7 @@ def finish(source: Variable, output: Value) -> tuple[Graph, Graph]:
 def _numbered(source: Variable, output: Variable) -> Graph:
     numbers = {source: 0}
     nodes = []
-    for variable in upstream(output):
+    for variable in in_order(output):
         if variable.op is not None:
             inputs = tuple(numbers[x] for x in variable.inputs)
             nodes.append(Node(variable.op, inputs, variable.shape, variable.name))

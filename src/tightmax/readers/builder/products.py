@@ -43,12 +43,9 @@ def matmul(left: Value, right: Value) -> Value:
     batch = common_shape(a[:-2], b[:-2])
     shape = checked((*batch, a[-2], b[-1]))
     work = math.prod(shape) * a[-1]
-    if is_discrete(left) and is_discrete(right):
-        spend(_INTEGER_COST * work)
-        return left @ right
     if is_fixed(left) and not is_fixed(right):
         return swap_axes(matmul(swap_axes(right), swap_axes(left)))
-    spend(work)
+    spend(work * _INTEGER_COST if is_discrete(left) and is_discrete(right) else work)
     left = broadcast(left, (*batch, *a[-2:]))
     if math.prod(b[:-2]) == 1 and is_fixed(right):
         right = reshape(right, b[-2:])

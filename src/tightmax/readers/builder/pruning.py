@@ -15,7 +15,7 @@ from tightmax.core.constant import Constant
 from tightmax.ops.curves import Curve
 from tightmax.readers.builder.constants import lift
 from tightmax.readers.builder.movement import gather, move_fixed
-from tightmax.readers.builder.values import Variable, label, resized, upstream
+from tightmax.readers.builder.values import Variable, in_order, label, resized
 
 
 class Part(NamedTuple):
@@ -27,7 +27,7 @@ class Part(NamedTuple):
 
 def prune(output: Variable) -> Variable:
     """The same function, or `output` itself if nothing can be saved."""
-    variables = list(upstream(output))
+    variables = list(in_order(output))
     asked: dict[Variable, set[Part | None]] = {variable: set() for variable in variables}
     plans: dict[Variable, tuple[Part | None, list[Part | None]]] = {}
     for variable in reversed(variables):

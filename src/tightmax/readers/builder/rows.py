@@ -15,6 +15,7 @@ from tightmax.readers.builder.products import matmul
 from tightmax.readers.builder.values import (
     Operand,
     Value,
+    Variable,
     axis_of,
     common_shape,
     is_discrete,
@@ -25,11 +26,13 @@ from tightmax.readers.builder.values import (
 )
 
 
-def softmax(x: Value, axis: int) -> Value:
-    """Entries of −inf are left out, and a row with nothing else is zero."""
+def softmax(x: Value, axis: int, empty_rows_are_zero: bool = False) -> Value:
+    """Entries of −inf are left out. A row with nothing else is NaN, or zero in fused attention."""
     values, keep = unmasked(move_axis(x, axis, -1))
-    op = ops.Softmax(None if keep.all() else keep.contiguous())
-    return move_axis(unary(op, values), -1, axis)
+    weights = unary(ops.Softmax(None if keep.all() else keep.contiguous()), values)
+    if isinstance(weights, Variable) and not empty_rows_are_zero and not keep.any(-1).all():
+        weights.makes_nan = ~keep.any(-1, keepdim=True)
+    return move_axis(weights, -1, axis)
 
 
 def log_softmax(x: Value, axis: int) -> Value:

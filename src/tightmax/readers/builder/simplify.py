@@ -11,7 +11,7 @@ import torch
 from tightmax import ops
 from tightmax.readers.builder.movement import move_fixed
 from tightmax.readers.builder.runs import Run
-from tightmax.readers.builder.values import Variable, upstream
+from tightmax.readers.builder.values import Variable, in_order
 
 Users = dict[Variable, list[Variable]]
 
@@ -25,7 +25,7 @@ def users_of(variables: list[Variable]) -> Users:
 
 
 def simplify(output: Variable) -> Variable:
-    variables = list(upstream(output))
+    variables = list(in_order(output))
     users = users_of(variables)
     runs: dict[Variable, Run] = {}
     hoisted = set()

@@ -1,9 +1,9 @@
 """The four kinds of value that a model computes with, and how a perturbed one is made."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from typing import TypeGuard
+from typing import Protocol, Self, TypeGuard
 
 import torch
 from torch import Tensor
@@ -22,7 +22,9 @@ class Variable:
     """A tensor that depends on the perturbed input, which is the one variable with no `op`.
 
     `mean_of` records that this is exactly the mean of another variable over its last axis, which
-    the rounded factor `1/n` no longer shows.
+    the rounded factor `1/n` no longer shows. Where a mask hides a whole row, the model's softmax
+    is NaN and ours is zero: `makes_nan` marks such entries, and `drops_nan` those at which the
+    model selects another value.
     """
 
     op: Op | None
@@ -30,6 +32,8 @@ class Variable:
     shape: Shape
     name: str = ""
     mean_of: Variable | None = None
+    makes_nan: Tensor | None = None
+    drops_nan: Tensor | None = None
 
 
 @dataclass(frozen=True, eq=False)
@@ -155,7 +159,28 @@ def unmasked(x: Value) -> tuple[Fixed | Variable, Tensor]:
     return Constant(value, x.error) if isinstance(x, Constant) else value, keep
 
 
-def upstream(output: Variable) -> Iterator[Variable]:
+def nan_entries(x: Fixed | Variable) -> Tensor:
+    """Where the model holds NaN because a mask hid a whole row. It broadcasts to `x`."""
+    found: dict[Variable, Tensor] = {}
+    for variable in in_order(x) if isinstance(x, Variable) else ():
+        nan = variable.makes_nan
+        if variable.op is not None and not found.keys().isdisjoint(variable.inputs):
+            inputs = [torch.ones(source.shape, dtype=torch.float64) for source in variable.inputs]
+            for ones, source in zip(inputs, variable.inputs, strict=True):
+                ones.masked_fill_(found.get(source, torch.tensor(False)), math.nan)
+            spread = variable.op.evaluate(*(ones[None] for ones in inputs))[0].isnan()
+            nan = spread if nan is None else spread | nan
+        if nan is not None:
+            found[variable] = nan if variable.drops_nan is None else nan & ~variable.drops_nan
+    return found[x] if isinstance(x, Variable) and x in found else torch.tensor(False)
+
+
+class Computed(Protocol):
+    @property
+    def inputs(self) -> Sequence[Self]: ...
+
+
+def in_order[T: Computed](output: T) -> Iterator[T]:
     """`output` and all that it is computed from, each after its own inputs."""
     seen = {output}
     stack = [(output, iter(output.inputs))]

@@ -12,18 +12,10 @@ from tightmax.readers.builder import arithmetic, constants, discrete, rows
 from tightmax.readers.builder.arithmetic import add, mean, total
 from tightmax.readers.builder.movement import gather
 from tightmax.readers.builder.patterns import divide, multiply, subtract
-from tightmax.readers.builder.values import (
-    Value,
-    common_shape,
-    exact,
-    is_discrete,
-    is_fixed,
-    rank_of,
-    shape_of,
-    unmasked,
-)
-from tightmax.readers.onnx.proto import dtype_of
+from tightmax.readers.builder.values import Value, rank_of, shape_of
 from tightmax.readers.onnx.registry import RULES, integers, rule, single
+
+_EARLIER = set(RULES)
 
 
 def _gated(gate: Value, value: Value, *, alpha: float = 1.0) -> Value:
@@ -35,6 +27,7 @@ RULES.update(
     Add=add,
     Celu=lambda x, *, alpha=1.0: act.elu(x, alpha, arithmetic.reciprocal(alpha)),
     Cos=functools.partial(constants.wave, torch.cos),
+    Div=divide,
     Elu=lambda x, *, alpha=1.0: act.elu(x, alpha),
     Erf=act.erf,
     Exp=act.exp,
@@ -51,7 +44,7 @@ RULES.update(
     Mish=act.mish,
     Mul=multiply,
     Neg=arithmetic.negate,
-    Not=lambda x: ~exact(x, "its input"),
+    Pow=act.power,
     PRelu=act.leaky_relu,
     Reciprocal=arithmetic.reciprocal,
     Relu=act.relu,
@@ -68,56 +61,31 @@ RULES.update(
     Where=arithmetic.where,
 )
 for _name, _relation in {
-    "And": torch.logical_and,
     "Equal": torch.eq,
     "Greater": torch.gt,
     "GreaterOrEqual": torch.ge,
     "Less": torch.lt,
     "LessOrEqual": torch.le,
-    "Or": torch.logical_or,
-    "Xor": torch.logical_xor,
 }.items():
     RULES[_name] = functools.partial(discrete.compare, _relation)
-for _name in ("Ceil", "Floor", "Round", "Sign"):
-    RULES[_name] = functools.partial(discrete.step, getattr(torch, _name.lower()))
-
-
-@rule("Div")
-def _div(a: Value, b: Value) -> Value:
-    if is_discrete(a) and is_discrete(b):
-        return discrete.compare(functools.partial(torch.div, rounding_mode="trunc"), a, b)
-    return divide(a, b)
-
-
-@rule("Mod")
-def _mod(a: Value, b: Value, *, fmod: int = 0) -> Value:
-    common_shape(shape_of(a), shape_of(b))
-    return (torch.fmod if fmod else torch.remainder)(exact(a, "its input"), exact(b, "its input"))
-
-
-@rule("Pow")
-def _pow(x: Value, y: Value) -> Value:
-    if is_discrete(x):
-        common_shape(shape_of(x), shape_of(y))
-        return (x ** exact(y, "the exponent of an integer")).to(x.dtype)
-    return act.power(x, y)
+for _name in ("And", "Ceil", "Floor", "Mod", "Not", "Or", "Round", "Sign", "Xor"):
+    RULES[_name] = discrete.refuse
 
 
 @rule("IsInf")
 def _is_inf(x: Value, *, detect_negative: int = 1, detect_positive: int = 1) -> Value:
-    below = ~unmasked(x)[1].expand(shape_of(x))
-    above = is_fixed(x) and constants.lift(x).value == math.inf
-    return (below & bool(detect_negative)) | (above & bool(detect_positive))
+    return discrete.compare(torch.eq, x, -math.inf) & bool(detect_negative)
 
 
 @rule("Cast")
 def _cast(x: Value, *, to: int, saturate: int = 1, round_mode: str = "up") -> Value:
-    return discrete.cast(x, dtype_of(to))
+    """The graph is a real function. The interpreter refuses a type that is not a float."""
+    return x
 
 
 @rule("CastLike")
 def _cast_like(x: Value, like: Value, *, saturate: int = 1, round_mode: str = "up") -> Value:
-    return discrete.cast(x, like.dtype if is_discrete(like) else torch.float64)
+    return x
 
 
 @rule("Clip")
@@ -158,8 +126,7 @@ def _reduction(reduce: Callable[[Value, list[int], bool], Value]) -> Callable[..
         x: Value, axes: Any = None, *, keepdims: int = 1, noop_with_empty_axes: int = 0
     ) -> Value:
         every = [] if noop_with_empty_axes else list(range(rank_of(x)))
-        result = reduce(x, integers(axes, "the axes") or every, bool(keepdims))
-        return discrete.cast(result, x.dtype) if is_discrete(x) else result
+        return reduce(x, integers(axes, "the axes") or every, bool(keepdims))
 
     return lower
 
@@ -182,3 +149,6 @@ RULES.update(
     GlobalAveragePool=lambda x: mean(x, range(2, rank_of(x))),
     GlobalMaxPool=lambda x: act.largest(x, range(2, rank_of(x))),
 )
+
+# No result of these is larger than their inputs broadcast together.
+ELEMENTWISE = frozenset(RULES.keys() - _EARLIER)

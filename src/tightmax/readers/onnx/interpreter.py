@@ -4,17 +4,26 @@ import inspect
 import math
 from collections import ChainMap
 from collections.abc import Mapping, MutableMapping, Sequence
-from contextlib import nullcontext
+from contextlib import nullcontext, suppress
+from copy import copy
+from dataclasses import replace
 from functools import cache
+from itertools import zip_longest
 from typing import Any
 
+import numpy as np
+
 from tightmax.errors import InputError, UnsupportedError
-from tightmax.readers.builder.values import check_total, exact, label, shape_of
+from tightmax.readers.builder import discrete
+from tightmax.readers.builder.values import check_total, exact, is_discrete, label, shape_of
 from tightmax.readers.loaded import located, unsupported_operators
-from tightmax.readers.onnx import elementwise, layers, shapes  # noqa: F401 (they fill RULES)
-from tightmax.readers.onnx.proto import Message, attribute_of, subgraphs, tensor_of
+from tightmax.readers.onnx import layers, shapes  # noqa: F401 (they fill RULES)
+from tightmax.readers.onnx.elementwise import ELEMENTWISE
+from tightmax.readers.onnx.proto import Message, array_of, attribute_of, dtype_of, subgraphs
 from tightmax.readers.onnx.registry import RULES
+from tightmax.readers.onnx.runtime import NodeRunner
 from tightmax.readers.onnx.support import MAX_DEPTH, MAX_NODES, OPSETS
+from tightmax.readers.onnx.typed import Typed, torch_type
 
 Scope = MutableMapping[str, Any]
 _STANDARD = ("", "ai.onnx")
@@ -63,6 +72,8 @@ class Interpreter:
             )
         self.functions = {(f.domain, f.name, f.overload): f for f in model.functions}
         self.nodes = self.elements = 0
+        self.types: set[np.dtype] = set()  # that the model rounds to
+        self._runtime = NodeRunner(self.opset)
 
     def _function(self, node: Message) -> Message | None:
         if kind_of(node) in supported_names():
@@ -89,7 +100,7 @@ class Interpreter:
         self,
         nodes: Sequence[Message],
         scope: Scope,
-        bound: Mapping[str, Any],
+        bound: Mapping[str, Message],
         depth: int = 0,
     ) -> None:
         """Add each node's outputs to `scope`. `bound` holds the calling function's attributes."""
@@ -101,10 +112,9 @@ class Interpreter:
         for node in nodes:
             # An error names only the outermost node, however deep the calls go.
             with nullcontext() if depth else located(f"node {name_of(node)!r} ({kind_of(node)})"):
-                result = self._evaluate(node, scope, bound, depth)
-                results = result if isinstance(result, tuple) else (result,)
-                self._count(results[: len(node.output)])
-            label(results, name_of(node))
+                results = self._evaluate(node, scope, bound, depth)
+                self._count([x.value for x in results[: len(node.output)]])
+            label([x.value for x in results], name_of(node))
             scope.update(zip(node.output, results, strict=False))
             for name in node.output[len(results) :]:
                 scope[name] = UnsupportedError(
@@ -116,31 +126,88 @@ class Interpreter:
         self.elements += sum(math.prod(shape_of(x)) for x in tensors)
         check_total(self.elements)
 
-    def _evaluate(self, node: Message, scope: Scope, bound: Mapping[str, Any], depth: int) -> Any:
+    def _evaluate(
+        self, node: Message, scope: Scope, bound: Mapping[str, Message], depth: int
+    ) -> list[Typed]:
         inputs = [look_up(scope, name) if name else None for name in node.input]
         attributes = {
-            a.name: bound[a.ref_attr_name] if a.ref_attr_name else attribute_of(a)
+            a.name: _renamed(bound[a.ref_attr_name], a.name) if a.ref_attr_name else a
             for a in node.attribute
             if not a.ref_attr_name or a.ref_attr_name in bound
         }
         if (function := self._function(node)) is not None:
             inner: Scope = dict.fromkeys(function.input)
             inner.update(zip(function.input, inputs, strict=False))
-            defaults = {a.name: attribute_of(a) for a in function.attribute_proto}
+            defaults = {a.name: a for a in function.attribute_proto}
             self.run(function.node, inner, defaults | attributes, depth + 1)
-            return tuple(look_up(inner, name) for name in function.output)
+            return [look_up(inner, name) for name in function.output]
         if node.op_type == "If":
-            condition = exact(look_up(scope, node.input[0]), "its condition")
-            branch = attributes["then_branch" if condition else "else_branch"]
+            condition = exact(look_up(scope, node.input[0]).value, "its condition")
+            branch = attribute_of(attributes["then_branch" if condition else "else_branch"])
             inner = ChainMap(initializers(branch), scope)
             self.run(branch.node, inner, bound, depth + 1)
-            return tuple(look_up(inner, output.name) for output in branch.output)
+            return [look_up(inner, output.name) for output in branch.output]
+        if node.op_type == "Constant":
+            return [Typed.stored(*self._lower(node, inputs, attributes))]
+        if node.op_type == "CastLike":
+            inputs[1] = Typed.stored(np.empty(0, look_up(scope, node.input[1]).dtype))
+        if all(x is None or x.array is not None for x in inputs):
+            return self._constants(node, inputs, attributes)
+        # Where's first input is its condition.
+        typical = look_up(scope, node.input[node.op_type in ("CastLike", "Where")])
+        dtype = dtype_of(attributes["to"].i) if node.op_type == "Cast" else typical.dtype
+        results = [Typed.built(x, dtype) for x in self._lower(node, inputs, attributes)]
+        for x in results:
+            if x.array is None and not isinstance(x.value, list):
+                discrete.check_type(x.value, torch_type(dtype), float(np.finfo(np.float16).eps))
+                self.types.add(dtype)
+        return results
+
+    def _lower(
+        self, node: Message, inputs: list[Typed | None], attributes: Mapping[str, Message]
+    ) -> tuple[Any, ...]:
+        settings = {name: attribute_of(attribute) for name, attribute in attributes.items()}
         context = {"opset": self.opset, "outputs": len(node.output)}
-        attributes |= {key: context[key] for key in context if key in _parameters(node.op_type)}
-        return RULES[node.op_type](*inputs, **attributes)
+        settings |= {key: context[key] for key in context if key in _parameters(node.op_type)}
+        result = RULES[node.op_type](*(x and x.value for x in inputs), **settings)
+        return result if isinstance(result, tuple) else (result,)
+
+    def _constants(
+        self, node: Message, inputs: list[Typed | None], attributes: Mapping[str, Message]
+    ) -> list[Typed]:
+        """The runtime computes them, once the rule has held the node to the stated limits."""
+        if node.op_type == "Cast":
+            dtype_of(attributes["to"].i)
+        reals: tuple[Any, ...] = ()
+        with suppress(UnsupportedError) if node.op_type in ELEMENTWISE else nullcontext():
+            reals = self._lower(node, inputs, attributes)
+        given = [x.dtype for x in inputs if x]
+        if node.op_type == "SplitToSequence":
+            return [Typed(reals[0], given[0])]
+        arrays = self._runtime(
+            node, list(attributes.values()), [x.array if x else None for x in inputs]
+        )
+        results, types = [], list(map(torch_type, given))
+        for array, real in zip_longest(arrays, reals[: len(arrays)]):
+            found = Typed.stored(np.empty(0) if array is None else array)
+            is_real = real is not None and not is_discrete(real)
+            if is_real and discrete.is_read_as_real(found.value, types):
+                if shape_of(real) != shape_of(found.value):
+                    raise UnsupportedError("onnxruntime gives its result another shape than ONNX")
+                found = replace(found, value=real)
+            if found.dtype == np.float16:  # onnxruntime skips some of its roundings in a model
+                self.types.add(found.dtype)
+            results.append(found)
+        return results
 
 
-def look_up(scope: Scope, name: str) -> Any:
+def _renamed(attribute: Message, name: str) -> Message:
+    renamed = copy(attribute)
+    renamed.name = name
+    return renamed
+
+
+def look_up(scope: Scope, name: str) -> Typed:
     if name not in scope:
         raise InputError(f"no input, weight or earlier node gives the tensor {name!r}")
     if isinstance(scope[name], UnsupportedError):
@@ -155,5 +222,5 @@ def initializers(graph: Message, wanted: set[str] | None = None) -> dict[str, An
     for tensor in graph.initializer:
         if wanted is None or tensor.name in wanted:
             with located(f"weight {tensor.name!r}"):
-                tensors[tensor.name] = tensor_of(tensor)
+                tensors[tensor.name] = Typed.stored(array_of(tensor))
     return tensors

@@ -110,7 +110,9 @@ def _conv_transpose(
         if output_shape or auto_pad.startswith("SAME"):
             wanted = output_shape[axis + 2 - rank_of(x)] if output_shape else size * window.stride
             surplus = (size - 1) * window.stride + window.span + extra - wanted
-            window = _split_padding(window, surplus, auto_pad)
+            window = _split_padding(window, max(surplus, 0), auto_pad)
+            if output_shape and surplus < 0:  # onnxruntime puts all the missing entries last
+                extra -= surplus
         cropping.append(replace(window, after=window.after - extra))
     return windows.convolve_transposed(x, kernel, bias, cropping, group)
 
@@ -239,7 +241,7 @@ def _attention(
     if left_window_size >= 0:
         keep = keep & (ahead >= -left_window_size)
     scores = rows.mask_scores(rows.mask_scores(capped, mask), keep)
-    weights = rows.softmax(scores, -1)
+    weights = rows.softmax(scores, -1, empty_rows_are_zero=True)
     y = matmul(weights, rows.share_heads(v, q))
     if rank_of(query) == 3:
         y = reshape(swap_axes(y, 1, 2), (*shape_of(query)[:2], -1))

@@ -10,9 +10,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-import torch
 from google.protobuf.message import DecodeError
-from torch import Tensor
 
 from tightmax.errors import InputError, UnsupportedError
 from tightmax.readers.builder.values import checked
@@ -23,22 +21,21 @@ from tightmax.readers.onnx.wire import has_more_fields
 # A protocol buffer of ONNX's schema.
 Message = Any
 
-# ONNX's number for each element type: its type here, its layout in bytes, and its typed field.
+# ONNX's number for each element type: its type in NumPy, and its typed field.
 _TYPES = {
-    1: (torch.float32, "<f4", "float_data"),
-    2: (torch.uint8, "u1", "int32_data"),
-    3: (torch.int8, "i1", "int32_data"),
-    4: (torch.int64, "<u2", "int32_data"),
-    5: (torch.int16, "<i2", "int32_data"),
-    6: (torch.int32, "<i4", "int32_data"),
-    7: (torch.int64, "<i8", "int64_data"),
-    9: (torch.bool, "?", "int32_data"),
-    10: (torch.float16, "<u2", "int32_data"),
-    11: (torch.float64, "<f8", "double_data"),
-    12: (torch.int64, "<u4", "uint64_data"),
-    13: (torch.int64, "<u8", "uint64_data"),
+    1: ("<f4", "float_data"),
+    2: ("u1", "int32_data"),
+    3: ("i1", "int32_data"),
+    4: ("<u2", "int32_data"),
+    5: ("<i2", "int32_data"),
+    6: ("<i4", "int32_data"),
+    7: ("<i8", "int64_data"),
+    9: ("?", "int32_data"),
+    10: ("<f2", "int32_data"),
+    11: ("<f8", "double_data"),
+    12: ("<u4", "uint64_data"),
+    13: ("<u8", "uint64_data"),
 }
-FLOAT16 = 10
 
 
 @cache
@@ -139,35 +136,28 @@ def _read_external(tensor: Message, folder: Path, room: int) -> int:
     return length
 
 
-def dtype_of(code: int) -> torch.dtype:
+def dtype_of(code: int) -> np.dtype:
     if code not in _TYPES:
         names = schema().TensorProto.DataType
         name = names.Name(code).lower() if code in names.values() else code
         raise UnsupportedError(f"the element type {name} is not supported")
-    return _TYPES[code][0]
+    return np.dtype(_TYPES[code][0])
 
 
-def code_of(dtype: torch.dtype) -> int:
-    return next(code for code, entry in _TYPES.items() if entry[0] == dtype)
+def code_of(dtype: np.dtype) -> int:
+    return next(code for code in _TYPES if dtype_of(code) == dtype)
 
 
-def numpy_type(code: int) -> np.dtype:
-    return np.dtype(np.float16 if dtype_of(code) == torch.float16 else _TYPES[code][1])
-
-
-def tensor_of(message: Message) -> Tensor:
+def array_of(message: Message) -> np.ndarray:
     dtype, shape = dtype_of(message.data_type), tuple(message.dims)
-    _, layout, field = _TYPES[message.data_type]
     if raw := message.raw_data:
-        array = np.frombuffer(raw, layout, len(raw) // np.dtype(layout).itemsize).copy()
+        array = np.frombuffer(raw, dtype, len(raw) // dtype.itemsize).copy()
     else:
-        array = np.array(getattr(message, field)).astype(layout)
+        array = np.array(getattr(message, _TYPES[message.data_type][1]))
+        array = array.astype("<u2" if dtype == np.float16 else dtype).view(dtype)
     if array.size != math.prod(shape) or min(shape, default=0) < 0:
         raise InputError(f"it holds {array.size} values, but its shape is {list(shape)}")
-    array = array.view(numpy_type(message.data_type))
-    if dtype == torch.int64:
-        array = array.astype(np.int64, copy=False)
-    return torch.from_numpy(array).reshape(shape if array.size else checked(shape))
+    return array.reshape(shape if array.size else checked(shape))
 
 
 def attribute_of(message: Message) -> Any:
@@ -179,7 +169,7 @@ def attribute_of(message: Message) -> Any:
         case message.STRING:
             return message.s.decode()
         case message.TENSOR:
-            return tensor_of(message.t)
+            return array_of(message.t)
         case message.GRAPH:
             return message.g
         case message.FLOATS:

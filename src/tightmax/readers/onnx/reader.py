@@ -1,77 +1,97 @@
 """From an ONNX file to a network."""
 
-import warnings
 from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
-import torch
-from torch import Tensor
 
 from tightmax.core.graph import Shape
+from tightmax.core.settings import standard_settings
 from tightmax.errors import InputError, UnsupportedError
-from tightmax.readers.agreement import MismatchError, check_agreement
+from tightmax.readers.agreement import check_load
 from tightmax.readers.builder.graphs import finish
-from tightmax.readers.builder.values import Variable, checked, exact
+from tightmax.readers.builder.values import Variable, checked, shape_of
 from tightmax.readers.builder.work import limited_work
 from tightmax.readers.files import PathLike, locate
-from tightmax.readers.loaded import LoadedNetwork, as_tensor, choose_input, choose_output, located
+from tightmax.readers.loaded import (
+    LoadedNetwork,
+    Ports,
+    as_tensor,
+    choose_input,
+    choose_output,
+    coarsest,
+    located,
+)
 from tightmax.readers.onnx import proto
 from tightmax.readers.onnx.interpreter import Interpreter, initializers, kind_of, look_up, needed
 from tightmax.readers.onnx.proto import Message
-from tightmax.readers.onnx.runtime import ReferenceRuntime, Runtime
+from tightmax.readers.onnx.runtime import Session
+from tightmax.readers.onnx.typed import Typed, torch_type
 
 # Token ids may pass through these on their way to the embedding table.
 _PASSING = ("Cast", "Flatten", "Identity", "Reshape", "Squeeze", "Transpose", "Unsqueeze")
 
 
+@standard_settings()
 def load_file(
-    file: PathLike, example_input: Any, perturb: str | int | None, output: str | int | None
+    file: PathLike,
+    example_input: Any,
+    perturb: str | int | None,
+    output: str | int | None,
+    wanted_shape: Shape = (),
 ) -> LoadedNetwork:
+    """Without an example, the input's dynamic axes are those of `wanted_shape`, or else 1."""
     path = locate(file)
     model = proto.read_model(path)
     with located(str(path)), limited_work():
         graph, interpreter = model.graph, Interpreter(model)
-        output_name = choose_output([entry.name for entry in graph.output], output)
+        outputs = tuple(entry.name for entry in graph.output)
+        output_name = choose_output(outputs, output)
         wanted = {output_name}
         nodes = needed(graph.node, wanted)
         interpreter.check_support(nodes)
         _drop_unread(graph, wanted, output_name)
         stored = {tensor.name for tensor in graph.initializer}
         types = {x.name: x.type.tensor_type for x in graph.input if x.name not in stored}
-        name = choose_input({k: proto.dtype_of(t.elem_type) for k, t in types.items()}, perturb)
+        dtypes = {name: proto.dtype_of(declared.elem_type) for name, declared in types.items()}
+        name = input_name = choose_input({k: torch_type(t) for k, t in dtypes.items()}, perturb)
         given = _given_inputs(types, example_input, name)
-        scope = initializers(graph, wanted) | {k: _tensor(x) for k, x in given.items()}
-        dtype = proto.numpy_type(types[name].elem_type)
-        example = scope.get(name)
+        scope = initializers(graph, wanted) | {k: Typed.stored(x) for k, x in given.items()}
+        example, dtype = scope.get(name), dtypes[name]
         if dtype.kind != "f":
             name, example = _cut_at_embedding(model, nodes, scope, name)
-            dtype = example.numpy().dtype
-        shape = _declared_shape(types[name], name) if example is None else tuple(example.shape)
+            dtype = example.dtype
+        shape = shape_of(example.value) if example else _declared(types[name], name, wanted_shape)
         if 0 in checked(shape):
             raise InputError(f"the input {name!r} is empty: its shape is {list(shape)}")
-        source = scope[name] = Variable(None, (), shape, name)
+        source = Variable(None, (), shape, name)
+        scope[name] = Typed(source, dtype)
         interpreter.run(nodes, scope, {})
-        simplified, stepwise = finish(source, look_up(scope, output_name))
-        given.pop(name, None)
+        result = look_up(scope, output_name)
+        simplified, stepwise = finish(source, result.value)
+        content = model.SerializeToString()
+
+        def on(session: Session) -> Callable[[np.ndarray], np.ndarray]:
+            return lambda x: session.run(given | {name: np.asarray(x, dtype)})[0]
 
         def rebuild(new: Any) -> LoadedNetwork:
-            return load_file(file, example_input if new is None else new, perturb, output)
+            inputs = example_input if new is None else new
+            return load_file(file, inputs, input_name, output, wanted_shape)
 
-        def checked_against(kind: type[Runtime]) -> LoadedNetwork:
-            runtime = kind(model.SerializeToString(), given, name, output_name)
-            network = LoadedNetwork(
-                simplified,
-                lambda x: runtime(np.asarray(x, dtype)),
-                dtype,
-                path.name,
-                example,
-                rebuild,
-            )
-            check_agreement(network, stepwise, _precision(model))
-            return network
-
-        return _with_a_runtime(checked_against)
+        network = LoadedNetwork(
+            simplified,
+            on(Session(content)),
+            dtype,
+            path.name,
+            as_tensor(example.array, name) if example else None,
+            rebuild,
+            Ports(input_name, output_name, outputs, result.dtype.name, output is not None, True),
+            optimised=on(Session(content, optimised=True)),
+            stepwise=stepwise,
+            coarsest=coarsest(map(torch_type, {dtype, *interpreter.types})),
+        )
+        check_load(network, network.example)
+    return network
 
 
 def _drop_unread(graph: Message, wanted: set[str], output: str) -> None:
@@ -84,33 +104,14 @@ def _drop_unread(graph: Message, wanted: set[str], output: str) -> None:
             del graph.output[index]
 
 
-def _with_a_runtime(checked_against: Callable[[type[Runtime]], LoadedNetwork]) -> LoadedNetwork:
-    """The network on onnxruntime or, where that fails, on ONNX's reference evaluator."""
-    try:
-        return checked_against(Runtime)
-    except InputError as first:
-        try:
-            network = checked_against(ReferenceRuntime)
-        except InputError:
-            raise first from None
-        if isinstance(first, MismatchError):
-            warnings.warn(
-                f"{network.name}: onnxruntime and ONNX's reference evaluator give different "
-                "outputs for this model; verdicts are about the reference evaluator's",
-                stacklevel=4,
-            )
-        return network
-
-
-def _tensor(array: np.ndarray) -> Tensor:
-    is_wide_unsigned = array.dtype.kind == "u" and array.itemsize > 1
-    return torch.tensor(array.astype(np.int64) if is_wide_unsigned else array)
-
-
-def _declared_shape(declared: Message, name: str) -> Shape:
+def _declared(declared: Message, name: str, wanted: Shape) -> Shape:
     if not declared.HasField("shape"):
+        if wanted:
+            return wanted
         raise InputError(f"the input {name!r} has no declared shape; pass an example_input")
-    return tuple(max(axis.dim_value, 1) for axis in declared.shape.dim)
+    sizes = [axis.dim_value for axis in declared.shape.dim]
+    dynamic = wanted if len(wanted) == len(sizes) else [1] * len(sizes)
+    return tuple(size if size > 0 else other for size, other in zip(sizes, dynamic, strict=True))
 
 
 def _given_inputs(
@@ -141,7 +142,7 @@ def _given_inputs(
             raise InputError(
                 f"the input {name!r} has shape {declared}, but its example has {list(array.shape)}"
             )
-        given[name] = array.astype(proto.numpy_type(types[name].elem_type))
+        given[name] = array.astype(proto.dtype_of(types[name].elem_type))
     if missing := [name for name in types if name not in given and name != perturbed]:
         raise UnsupportedError(
             f"only the input {perturbed!r} is perturbed, so {missing} need fixed values; give "
@@ -152,7 +153,7 @@ def _given_inputs(
 
 def _cut_at_embedding(
     model: Message, nodes: list[Message], scope: dict[str, Any], ids: str
-) -> tuple[str, Tensor]:
+) -> tuple[str, Typed]:
     """Make the lookup of `ids` in an embedding table an input. Returns its name and value."""
     aliases = {ids}
     for node in nodes:
@@ -161,8 +162,8 @@ def _cut_at_embedding(
         elif kind_of(node) == "Gather" and node.input[1] in aliases and ids in scope:
             name, known = node.output[0], dict(scope)
             Interpreter(model).run(needed(nodes, {name}), known, {})
-            embeddings = exact(known[name], "the embedding table")
-            if embeddings.is_floating_point():
+            embeddings = look_up(known, name)
+            if embeddings.array is not None and embeddings.dtype.kind == "f":
                 entry = model.graph.input.add(name=name)
                 entry.type.tensor_type.elem_type = proto.code_of(embeddings.dtype)
                 # Its output now comes from outside, so the lookup's own goes unread.
@@ -173,12 +174,3 @@ def _cut_at_embedding(
         f"the input {ids!r} is not floating-point; to perturb the embeddings of token ids, the "
         "model must look them up in a table, and load needs the ids as its example_input"
     )
-
-
-def _precision(model: Message) -> float:
-    """The machine epsilon of the model's arithmetic, which is never trusted past float32's."""
-    graph = model.graph
-    codes = {a.i for node in graph.node for a in node.attribute if a.name == "to"}
-    codes |= {x.type.tensor_type.elem_type for x in graph.input}
-    is_half = proto.FLOAT16 in codes | {tensor.data_type for tensor in graph.initializer}
-    return float(np.finfo(np.float16 if is_half else np.float32).eps)

@@ -1,7 +1,7 @@
-"""Runs the original ONNX model, to check the graph and to replay counterexamples."""
+"""Runs ONNX itself: the original model, and single nodes on constants."""
 
 import warnings
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -9,44 +9,89 @@ import onnxruntime
 
 from tightmax.errors import InputError
 from tightmax.readers.loaded import first_line
+from tightmax.readers.onnx import proto
+from tightmax.readers.onnx.proto import Message
 
 
-class Runtime:
-    """One output of a model as a function of one input. The session starts on the first call."""
+class Session:
+    """A model on onnxruntime, which starts on the first call.
 
-    def __init__(
-        self, model: bytes, fixed: Mapping[str, np.ndarray], source: str, output: str
-    ) -> None:
-        self._model, self._fixed, self._source, self._output = model, fixed, source, output
-        self._session: Any = None
+    Where that cannot run it, ONNX's own slow evaluator stands in. `optimised` turns on
+    the graph optimisations that are onnxruntime's default, and which change the model's rounding.
+    """
+
+    def __init__(self, model: bytes, optimised: bool = False) -> None:
+        self._model, self._optimised = model, optimised
+        self._runtime: Any = None
+
+    def run(self, inputs: Mapping[str, np.ndarray]) -> list[Any]:
+        """Whichever runtime gives the first answer gives all later ones."""
+        failures = []
+        for start in [lambda: self._runtime] if self._runtime else [self._start, self._reference]:
+            try:
+                runtime = start()
+                outputs = runtime.run(None, inputs)
+            except Exception as error:  # The runtimes' errors share no narrower base.
+                failures.append(error)
+            else:
+                self._runtime = runtime
+                return outputs
+        raise InputError(f"the model does not run: {first_line(failures[0])}") from failures[0]
 
     def _start(self) -> Any:
         options = onnxruntime.SessionOptions()
         options.intra_op_num_threads = options.inter_op_num_threads = 1
         options.log_severity_level = 4
-        # Its fusions would change the model's rounding, and take longer than they save here.
-        options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
+        if not self._optimised:
+            options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
         return onnxruntime.InferenceSession(self._model, options, ["CPUExecutionProvider"])
 
-    def __call__(self, x: np.ndarray) -> np.ndarray:
-        try:
-            if self._session is None:
-                self._session, self._model = self._start(), b""
-            return self._session.run([self._output], {**self._fixed, self._source: x})[0]
-        except Exception as error:  # The runtimes' errors share no narrower base.
-            raise InputError(f"the model does not run: {first_line(error)}") from error
+    def _reference(self) -> Any:
+        return _Reference(self._model)
 
 
-class ReferenceRuntime(Runtime):
-    """ONNX's own evaluator, which is slow but has the types and opsets that onnxruntime lacks."""
-
-    def _start(self) -> Any:
+class _Reference:
+    def __init__(self, model: bytes) -> None:
         import onnx
         from onnx.reference import ReferenceEvaluator
 
-        onnx.shape_inference.infer_shapes(self._model, check_type=True, strict_mode=True)
-        return ReferenceEvaluator(onnx.load_from_string(self._model))
+        onnx.shape_inference.infer_shapes(model, check_type=True, strict_mode=True)
+        self._evaluator = ReferenceEvaluator(onnx.load_from_string(model))
 
-    def __call__(self, x: np.ndarray) -> np.ndarray:
+    def run(self, outputs: None, inputs: Any) -> Any:
         with warnings.catch_warnings(action="ignore"):
-            return super().__call__(x)
+            return self._evaluator.run(outputs, inputs)
+
+
+class NodeRunner:
+    """Computes nodes of one model on arrays. Nodes that differ only in shapes share a session."""
+
+    def __init__(self, opset: int) -> None:
+        self._opset = opset
+        self._sessions: dict[bytes, Session] = {}
+
+    def __call__(
+        self, node: Message, attributes: Sequence[Message], arrays: Sequence[np.ndarray | None]
+    ) -> list[Any]:
+        """An array for each input, with None for an omitted one, and likewise for each output."""
+        if node.op_type in ("Div", "Mod"):
+            _check_quotient(*arrays)
+        model = proto.schema().ModelProto(ir_version=10)
+        model.opset_import.add(version=self._opset)
+        alone = model.graph.node.add(op_type=node.op_type, attribute=attributes)
+        alone.input.extend("" if x is None else f"x{i}" for i, x in enumerate(arrays))
+        alone.output.extend(name and f"y{i}" for i, name in enumerate(node.output))
+        inputs = {name: x for name, x in zip(alone.input, arrays, strict=True) if x is not None}
+        for name, x in inputs.items():
+            model.graph.input.add(name=name).type.tensor_type.elem_type = proto.code_of(x.dtype)
+        for name in filter(None, alone.output):
+            model.graph.output.add(name=name)
+        key = model.SerializeToString()
+        results = iter(self._sessions.setdefault(key, Session(key)).run(inputs))
+        return [next(results) if name else None for name in node.output]
+
+
+def _check_quotient(a: Any, b: Any) -> None:
+    """onnxruntime would end the process."""
+    if a.dtype.kind == "i" and ((a == np.iinfo(a.dtype).min) & (b == -1)).any():
+        raise InputError("it divides the least integer by -1, which overflows")

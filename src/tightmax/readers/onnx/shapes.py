@@ -3,6 +3,7 @@
 import math
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -11,6 +12,7 @@ from tightmax.readers.builder import arithmetic, movement
 from tightmax.readers.builder.movement import gather, permute, positions, reshape
 from tightmax.readers.builder.values import Value, axis_of, checked, exact, rank_of, shape_of
 from tightmax.readers.onnx.registry import RULES, integers, rule
+from tightmax.readers.onnx.typed import as_torch
 
 RULES.update(
     Concat=lambda *xs, axis: arithmetic.concatenate(xs, axis),
@@ -26,16 +28,14 @@ RULES.update(
 
 
 @rule("Constant")
-def _constant(**attributes: Any) -> Tensor:
+def _constant(**attributes: Any) -> np.ndarray:
     ((kind, value),) = attributes.items()
-    if isinstance(value, Tensor):
-        return value
-    return torch.tensor(value, dtype=torch.long if "int" in kind else torch.float32)
+    return value if kind == "value" else np.array(value, np.int64 if "int" in kind else np.float32)
 
 
 @rule("ConstantOfShape")
-def _constant_of_shape(shape: Value, *, value: Tensor | None = None) -> Tensor:
-    fill = torch.zeros(()) if value is None else value.reshape(())
+def _constant_of_shape(shape: Value, *, value: np.ndarray | None = None) -> Tensor:
+    fill = torch.zeros(()) if value is None else as_torch(value).reshape(())
     return fill.expand(checked(tuple(integers(shape, "the shape"))))
 
 
@@ -133,7 +133,7 @@ def _pad(
 def _triangle(x: Value, diagonal: Value | None = None, *, upper: int = 1) -> Value:
     (offset,) = integers(diagonal, "the diagonal") or [0]
     ones = torch.ones(shape_of(x)[-2:], dtype=torch.bool)
-    return arithmetic.where(ones.triu(offset) if upper else ones.tril(offset), x, 0)
+    return arithmetic.where(ones.triu(offset) if upper else ones.tril(offset), x, 0.0)
 
 
 @rule("GatherElements")

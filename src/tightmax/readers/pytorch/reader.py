@@ -1,26 +1,40 @@
 """From a PyTorch module to a network."""
 
 from contextlib import nullcontext
-from dataclasses import dataclass
 from typing import Any
 
+import ml_dtypes
 import numpy as np
 import torch
 from torch import Tensor, nn
-from torch.fx import Node
 
-from tightmax.core.graph import Graph
+from tightmax.core.settings import standard_settings
 from tightmax.errors import InputError, UnsupportedError
-from tightmax.readers.agreement import check_agreement
+from tightmax.readers.agreement import check_load
 from tightmax.readers.builder.graphs import finish
-from tightmax.readers.builder.values import Variable, checked, exact
-from tightmax.readers.loaded import LoadedNetwork, choose_input, first_line, located
-from tightmax.readers.pytorch.calls import Call, ReplacedLookup, borrowed, export
+from tightmax.readers.builder.values import Variable, checked, in_order
+from tightmax.readers.loaded import (
+    LoadedNetwork,
+    Ports,
+    choose_input,
+    choose_output,
+    coarsest,
+    first_line,
+    located,
+)
+from tightmax.readers.pytorch.calls import Call, ReplacedLookup, running
 from tightmax.readers.pytorch.program import Program
+from tightmax.readers.pytorch.tracer import Tracer
 
-_NUMPY_TYPES = {torch.float16: "float16", torch.float32: "float32", torch.float64: "float64"}
+_NUMPY_TYPES: dict[torch.dtype, Any] = {
+    torch.bfloat16: ml_dtypes.bfloat16,
+    torch.float16: np.float16,
+    torch.float32: np.float32,
+    torch.float64: np.float64,
+}
 
 
+@standard_settings()
 def load_module(
     module: Any,
     example_input: Any,
@@ -34,84 +48,68 @@ def load_module(
         )
     if example_input is None:
         raise InputError("a torch.nn.Module needs an example input: load(module, example_input)")
-    with located(type(module).__name__):
-        call = Call(module, example_input, output)
-        tensors = call.tensors(example_input)
-        name = choose_input({name: x.dtype for name, x in tensors.items()}, perturb)
-        program = Program(export(call, tuple(tensors.values())))
-        source, earlier = program.inputs[call.names.index(name)], None
-        if not tensors[name].is_floating_point():
-            if (lookup := program.lookup(source)) is None:
-                raise UnsupportedError(
-                    f"the input {name!r} is not floating-point, and no embedding looks it up"
-                )
-            source, earlier = lookup
-        network, stepwise = _Reading(call, program, name, source, earlier, trainable).build(tensors)
-        precision = max(np.finfo(network.dtype).eps, np.finfo(np.float32).eps)
-        check_agreement(network, stepwise, float(precision))
+    title = type(module).__name__
+    with located(title):
+        call = Call(module, example_input)
+        name = choose_input({name: x.dtype for name, x in call.tensors.items()}, perturb)
+        tracer = Tracer(call, name)
+        outputs = tracer.run()
+        if (source := tracer.source) is None:
+            raise UnsupportedError(
+                f"the input {name!r} is not floating-point, and no embedding looks it up"
+            )
+        chosen, (dtype,), earlier = (
+            choose_output(list(outputs), output),
+            source.dtypes,
+            tracer.earlier,
+        )
+        if dtype not in _NUMPY_TYPES:
+            raise UnsupportedError(f"{dtype} is not supported; convert it with module.float()")
+        # A cast to a type that neither the input nor a weight has is quantisation, not rounding.
+        own = {dtype, torch.float32, *(x.dtype for x in call.model.parameters())}
+        variable = Variable(None, (), checked(source.shapes[0]), name)
+        program = Program(torch.finfo(coarsest(own & set(_NUMPY_TYPES))).eps, {source: variable})
+        with torch.set_grad_enabled(trainable):
+            program.run(tracer.example)
+            graph, stepwise = finish(variable, program.run(outputs[chosen]))
+        types = [x for step in in_order(outputs[chosen]) if step.moves for x in step.dtypes]
+        output_type = str(outputs[chosen].dtypes[0]).removeprefix("torch.")
+
+        def original(x: np.ndarray) -> np.ndarray:
+            point = torch.from_numpy(np.array(x, dtype=np.float64)).to(dtype)
+            return _replay(call, name, earlier, chosen, point)
+
+        def rebuild(new: Any) -> LoadedNetwork:
+            given = example_input if new is None else new
+            return load_module(module, given, name, output, trainable)
+
+        network = LoadedNetwork(
+            graph,
+            original,
+            np.dtype(_NUMPY_TYPES[dtype]),
+            title,
+            program.computed[tracer.example].clone(),
+            rebuild,
+            Ports(name, chosen, tuple(outputs), output_type, output is not None, is_file=False),
+            stepwise=stepwise,
+            coarsest=coarsest([dtype, *types]),
+        )
+        check_load(network, network.example)
     return network
 
 
-@dataclass(frozen=True)
-class _Reading:
-    """All that stays the same while the module's weights change.
-
-    The perturbed value is `source`: the input `name`, or the lookup of its token ids that runs
-    after `earlier` other lookups.
-    """
-
-    call: Call
-    program: Program
-    name: str
-    source: Node
-    earlier: int | None
-    trainable: bool
-
-    def build(self, tensors: dict[str, Tensor]) -> tuple[LoadedNetwork, Graph]:
-        # Copies, so that the graph and the replayed original agree whatever the module does next.
-        with torch.set_grad_enabled(self.trainable):
-            weights = self.call.weights()
-            copies = {key: x.clone() for key, x in {id(x): x for x in weights.values()}.items()}
-            weights = {name: copies[id(x)] for name, x in weights.items()}
-            stored = self.program.stored_values(weights)
-            stored.update(zip(self.program.inputs, tensors.values(), strict=True))
-            known: dict[Node, Any] = {node: x.cpu() for node, x in stored.items()}
-            example = exact(self.program.run(known, self.source), "the embedding table")
-            dtype = self.source.meta["val"].dtype
-            if dtype not in _NUMPY_TYPES:
-                raise UnsupportedError(f"{dtype} is not supported; convert it with module.float()")
-            variable = known[self.source] = Variable(None, (), checked(example.shape), self.name)
-            graph, stepwise = finish(variable, self.program.run(known, self.program.output))
-
-        def original(x: np.ndarray) -> np.ndarray:
-            return self._replay(weights, tensors, torch.tensor(x, dtype=dtype))
-
-        def rebuild(example_input: Any) -> LoadedNetwork:
-            return self._rebuild(tensors, example_input)
-
-        title, numpy_type = type(self.call.model).__name__, np.dtype(_NUMPY_TYPES[dtype])
-        return LoadedNetwork(graph, original, numpy_type, title, example, rebuild), stepwise
-
-    def _rebuild(self, before: dict[str, Tensor], example_input: Any) -> LoadedNetwork:
-        with located(type(self.call.model).__name__):
-            tensors = before if example_input is None else self.call.tensors(example_input)
-            for name, x in tensors.items():
-                if (x.shape, x.dtype) != (before[name].shape, before[name].dtype):
-                    raise InputError(
-                        f"the input {name!r} was loaded as {before[name].dtype} of shape "
-                        f"{list(before[name].shape)}; for another shape or type, load it again"
-                    )
-            return self.build(tensors)[0]
-
-    def _replay(
-        self, weights: dict[str, Tensor], tensors: dict[str, Tensor], x: Tensor
-    ) -> np.ndarray:
-        x = x.to(tensors[self.name].device)
-        inputs = tensors | {self.name: x} if self.earlier is None else tensors
-        lookup = nullcontext() if self.earlier is None else ReplacedLookup(self.earlier, x)
-        try:
-            with borrowed(self.call), torch.no_grad(), lookup:
-                y = torch.func.functional_call(self.call, weights, tuple(inputs.values()))
-        except Exception as error:  # The user's code can raise anything.
-            raise InputError(f"the model does not run: {first_line(error)}") from error
-        return y.detach().cpu().numpy()
+@standard_settings()
+def _replay(call: Call, name: str, earlier: int | None, output: str, x: Tensor) -> np.ndarray:
+    """With `x` as the input `name`, or as its lookup that runs after `earlier` others."""
+    tensors = {name: value.clone() for name, value in call.tensors.items()}
+    x = x.to(tensors[name].device)
+    if earlier is None:
+        tensors[name].copy_(x)
+    lookup = nullcontext() if earlier is None else ReplacedLookup(earlier, x)
+    try:
+        with running(x.device), torch.random.fork_rng([], call.draws_numbers), lookup:
+            y = call(tensors)[output].detach().cpu()
+    except Exception as error:  # The user's code can raise anything.
+        raise InputError(f"the model does not run: {first_line(error)}") from error
+    is_foreign = y.is_floating_point() and y.dtype not in (torch.float16, torch.float64)
+    return (y.float() if is_foreign else y).numpy().copy()

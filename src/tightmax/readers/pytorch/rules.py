@@ -18,8 +18,9 @@ from tightmax.readers.builder.patterns import divide, multiply, subtract
 from tightmax.readers.builder.products import einsum, matmul
 from tightmax.readers.builder.values import Operand, Value, as_value, exact, rank_of, shape_of
 from tightmax.readers.builder.windows import Window
+from tightmax.readers.pytorch.steps import Operator, kind_of
 
-# These need only the shape or the type of their result, which the exporter has recorded.
+# These need only the shape of their result, which the tracer has recorded.
 RESHAPES = {
     *("view", "reshape", "_unsafe_view", "view_as", "reshape_as", "flatten", "unflatten", "ravel"),
     *("squeeze", "unsqueeze", "alias", "clone", "contiguous", "detach", "lift_fresh_copy"),
@@ -27,17 +28,34 @@ RESHAPES = {
 BROADCASTS = {"expand", "expand_as", "broadcast_to"}
 CASTS = {"to", "_to_copy", "type_as"}
 SPLITS = {"split", "split_with_sizes", "chunk"}
-FILLS = {"zeros_like": 0, "new_zeros": 0, "ones_like": 1, "new_ones": 1}
-FILLS |= {"empty": 0, "empty_like": 0, "new_empty": 0}
-# These run as they are: on no tensors, or on the positions of a tensor's entries.
-FACTORIES = {"arange", "eye", "full", "linspace", "ones", "scalar_tensor", "zeros"}
+# These run as they are, on the positions of a tensor's entries.
 MOVES = {
     *("diagonal", "flip", "gather", "index", "index_select", "pixel_shuffle", "pixel_unshuffle"),
-    *("repeat", "repeat_interleave", "roll", "tile", "unfold", "take_along_dim"),
+    *("repeat", "repeat_interleave", "roll", "tile", "unfold", "take_along_dim", "take"),
+    "_unsafe_index",
 }
+UNINITIALISED = {"empty", "empty_like", "empty_strided", "empty_permuted", "new_empty"}
+# These give Python a fact about a tensor that does not depend on its values.
+QUERIES = {"is_same_size", "is_pinned", "is_floating_point", "is_complex", "size", "numel", "dim"}
+
+
+def has_rule(function: Operator) -> bool:
+    kind = kind_of(function)
+    return kind in RULES or any(
+        kind in group for group in (RESHAPES, BROADCASTS, CASTS, SPLITS, MOVES)
+    )
+
+
+def unread_argument(kind: str) -> int | None:
+    """The position of a tensor that gives an operator only its shape or its type."""
+    if kind.endswith("_like") or kind.startswith("new_") or kind in ("copy", "fill", "zero"):
+        return 0
+    return 1 if kind in ("view_as", "reshape_as", "expand_as", "type_as", "to") else None
 
 
 def _axes(x: Value, dim: int | Sequence[int] | None) -> Sequence[int]:
+    if not rank_of(x):
+        return []
     return [dim] if isinstance(dim, int) else dim or range(rank_of(x))
 
 
@@ -79,8 +97,7 @@ def _norm(
 
 
 def _divide(a: Operand, b: Operand, rounding_mode: str | None = None) -> Value:
-    quotient = divide(a, b)
-    return discrete.step(getattr(torch, rounding_mode), quotient) if rounding_mode else quotient
+    return discrete.refuse(a, b) if rounding_mode else divide(a, b)
 
 
 def _softplus(x: Value, beta: float = 1, threshold: float = 20) -> Value:
@@ -95,6 +112,12 @@ def _dropout(x: Value, p: float, train: bool) -> Value:
     if train and p:
         raise UnsupportedError("it drops values at random even in evaluation mode")
     return x
+
+
+def _randomised_relu(
+    x: Value, lower: float = 1 / 8, upper: float = 1 / 3, train: bool = False
+) -> Value:
+    return act.leaky_relu(_dropout(x, 1, train), (lower + upper) / 2)
 
 
 def _plus_product(bias: Value, a: Value, b: Value, beta: float = 1, alpha: float = 1) -> Value:
@@ -117,7 +140,8 @@ def _attention(
     scores = rows.mask_scores(rows.attention_scores(query, key, scale), attn_mask)
     if is_causal:
         scores = rows.mask_scores(scores, rows.key_offsets(scores) <= 0)
-    return matmul(_dropout(rows.softmax(scores, -1), dropout_p, True), value)
+    weights = rows.softmax(scores, -1, empty_rows_are_zero=True)
+    return matmul(_dropout(weights, dropout_p, True), value)
 
 
 def _layer_norm(
@@ -236,8 +260,14 @@ def _average_pool(
 
 def _pad(x: Value, pads: list[int], mode: str = "constant", value: float | None = None) -> Value:
     widths = list(zip(pads[::2], pads[1::2], strict=True))[::-1]
-    mode = {"replicate": "edge", "circular": "wrap"}.get(mode, mode)
-    return arithmetic.pad(x, [(0, 0)] * (rank_of(x) - len(widths)) + widths, mode, value or 0)
+    widths = [(0, 0)] * (rank_of(x) - len(widths)) + widths
+    if mode == "constant":
+        return arithmetic.pad(x, widths, mode, value or 0)
+    sides = zip(shape_of(x), widths, strict=True)
+    if mode == "circular" and any(max(ends) > size + min(*ends, 0) for size, ends in sides):
+        raise UnsupportedError("it wraps entries that it crops, which torch leaves uninitialised")
+    sources = torch.nn.functional.pad(movement.positions(shape_of(x)).double(), pads, mode)
+    return movement.take(x, sources.long())
 
 
 def _slice(x: Value, dim: int = 0, start: Any = None, end: Any = None, step: int = 1) -> Value:
@@ -262,6 +292,12 @@ def _index_put(x: Value, indices: list, updates: Value, accumulate: bool = False
     if accumulate:
         raise UnsupportedError("accumulate=True is not supported")
     return _written(torch.ops.aten.index)(x, updates, indices)
+
+
+def _put(x: Value, index: Value, updates: Value, accumulate: bool = False) -> Value:
+    if accumulate:
+        raise UnsupportedError("accumulate=True is not supported")
+    return _written(torch.take)(x, movement.reshape(updates, shape_of(index)), index)
 
 
 def _stack(pieces: list[Value], dim: int = 0) -> Value:
@@ -325,10 +361,11 @@ RULES: dict[str, Callable[..., Any]] = {
     "minimum": act.minimum,
     "mish": act.mish,
     "prelu": lambda x, slope: act.leaky_relu(
-        x, movement.unsqueeze(slope, range(1, rank_of(x) - 1))
+        x, movement.reshape(slope, [-1, *[1] * (rank_of(x) - 2)][: rank_of(x)])
     ),
     "relu": act.relu,
     "relu6": lambda x: act.clip(x, 0, 6),
+    "rrelu": _randomised_relu,
     "sigmoid": act.sigmoid,
     "silu": act.silu,
     "softplus": _softplus,
@@ -366,14 +403,13 @@ RULES: dict[str, Callable[..., Any]] = {
     "constant_pad_nd": lambda x, pads, value=0: _pad(x, pads, "constant", value),
     "copy": lambda x, source, non_blocking=False: broadcast(source, shape_of(x)),
     "fill": lambda x, value: broadcast(as_value(value), shape_of(x)),
-    "full_like": lambda x, value, **_: broadcast(as_value(value), shape_of(x)),
     "index_put": _index_put,
     "mT": swap_axes,
     "narrow": lambda x, dim, start, length: _slice(_slice(x, dim, start), dim, 0, length),
-    "new_full": lambda x, shape, value, **_: broadcast(as_value(value), shape),
     "numpy_T": _reversed,
     "pad": _pad,
     "permute": movement.permute,
+    "put": _put,
     "select": _select,
     "select_scatter": _written(_select),
     "slice": _slice,
@@ -390,14 +426,15 @@ for _name in ("matmul", "mm", "bmm", "mv", "dot"):
     RULES[_name] = matmul
 for _name in ("dropout", "feature_dropout", "alpha_dropout", "feature_alpha_dropout"):
     RULES[_name] = _dropout
-for _name in ("softmax", "_softmax", "_safe_softmax"):
+for _name in ("softmax", "_softmax"):
     RULES[_name] = lambda x, dim, dtype=None: rows.softmax(x, dim)
+RULES["_safe_softmax"] = lambda x, dim, dtype=None: rows.softmax(x, dim, empty_rows_are_zero=True)
 for _name in ("log_softmax", "_log_softmax"):
     RULES[_name] = lambda x, dim, dtype=None: rows.log_softmax(x, dim)
-for _name in ("eq", "ne", "lt", "le", "gt", "ge", "logical_and", "logical_or"):
+for _name in ("eq", "ne", "lt", "le", "gt", "ge"):
     RULES[_name] = functools.partial(discrete.compare, getattr(torch, _name))
 for _name in ("ceil", "floor", "round", "sign", "trunc"):
-    RULES[_name] = functools.partial(discrete.step, getattr(torch, _name))
+    RULES[_name] = discrete.refuse
 for _rank in (1, 2, 3):
     RULES[f"conv{_rank}d"] = _conv
     RULES[f"conv_transpose{_rank}d"] = _conv_transpose

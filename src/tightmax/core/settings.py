@@ -1,0 +1,76 @@
+"""Keeps the caller's torch settings away from our arithmetic."""
+
+import sys
+import threading
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+
+@contextmanager
+def standard_settings() -> Iterator[None]:
+    """torch as it starts, but for the choice of recording gradients. Also a decorator.
+
+    The default float type stays: it belongs to the user's module, and our code never reads it.
+    """
+    with ExitStack() as undo:
+        if torch.is_inference_mode_enabled():
+            undo.enter_context(torch.inference_mode(False))
+            undo.enter_context(torch.no_grad())
+        for device in ("cpu", "cuda"):
+            if torch.is_autocast_enabled(device):
+                undo.enter_context(torch.autocast(device, enabled=False))
+        if torch.get_default_device().type != "cpu":
+            undo.enter_context(torch.device("cpu"))
+        if sys.float_info.min / 2 == 0:
+            torch.set_flush_denormal(False)
+            undo.callback(torch.set_flush_denormal, True)
+        undo.enter_context(_PROCESS_WIDE)
+        yield
+
+
+class _ProcessWide:
+    """The settings that all threads share. The last call to end puts them back."""
+
+    def __init__(self) -> None:
+        self._lock, self._calls, self._undo = threading.Lock(), 0, ExitStack()
+
+    def __enter__(self) -> None:
+        with self._lock:
+            self._calls += 1
+            if torch.is_anomaly_enabled():  # it turns a NaN in an attack's gradient into an error
+                self._undo.enter_context(torch.autograd.set_detect_anomaly(False))
+            kernels: Any = torch.backends.mkldnn
+            for kind in (kernels.matmul, kernels.conv):
+                if (precision := kind.fp32_precision) not in ("none", "ieee"):
+                    kind.fp32_precision = "ieee"
+                    self._undo.callback(setattr, kind, "fp32_precision", precision)
+
+    def __exit__(self, *_: object) -> None:
+        with self._lock:
+            self._calls -= 1
+            if not self._calls:
+                self._undo.close()
+
+
+_PROCESS_WIDE = _ProcessWide()
+
+
+def widened(x: Tensor) -> Tensor:
+    """`x.double()`, subnormal numbers included.
+
+    torch's worker threads flush those for good if they started under `set_flush_denormal(True)`,
+    so NumPy converts in this thread.
+    """
+    if x.dtype not in (torch.float32, torch.bfloat16) or not x.is_cpu:
+        return x.double()
+    exact = torch.from_numpy(np.array(x.detach().float().numpy(), dtype=np.float64))
+    if not (x.requires_grad and torch.is_grad_enabled()):
+        return exact
+    attached = x.double()
+    attached.data.copy_(exact)
+    return attached

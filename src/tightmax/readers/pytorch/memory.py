@@ -1,0 +1,125 @@
+"""Which step each tensor holds now, given that views share memory and operators write to it."""
+
+import math
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from tightmax.errors import UnsupportedError
+from tightmax.readers.pytorch.steps import Step
+
+aten = torch.ops.aten
+
+
+@dataclass(frozen=True)
+class Layout:
+    """Where a tensor's entries lie in its storage."""
+
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]
+    offset: int
+    dtype: torch.dtype
+
+    @classmethod
+    def of(cls, x: Tensor) -> Layout:
+        return cls(tuple(x.shape), x.stride(), int(x.storage_offset()), x.dtype)
+
+    def view(self, storage: Tensor) -> Tensor:
+        return storage.as_strided(self.shape, self.strides, self.offset)
+
+
+@dataclass(eq=False)
+class _Block:
+    """One storage. `whole` is the value of the first tensor that was seen in it."""
+
+    storage: torch.UntypedStorage
+    layout: Layout
+    whole: Step
+    views: dict[Layout, Step]  # those read since the last write
+    is_ours: bool  # and not of a tensor that the module only refers to, such as a global
+    is_exposed: bool = False  # to NumPy, which writes unseen
+
+    def positions(self, layout: Layout) -> Step | None:
+        """The flat position in `whole` of each entry of a view, if all lie in it."""
+        if layout.dtype != self.layout.dtype:
+            return None
+        size = self.storage.nbytes() // layout.dtype.itemsize
+        places, own = torch.full((size,), -1, device="cpu"), self.layout.shape
+        slots = self.layout.view(torch.arange(size, device="cpu"))
+        places[slots] = torch.arange(math.prod(own), device="cpu").reshape(own)
+        index = layout.view(places).clone()
+        return None if (index < 0).any() else Step.of(index)
+
+
+class Memory:
+    """The storages are the real ones, so a view is whatever torch made a view.
+
+    `originals` has the user's tensor for the `id` of each of the module's copied ones, and
+    `derive` makes the step of an operator's call, given a tensor like its result.
+    """
+
+    def __init__(self, originals: Mapping[int, Tensor], derive: Callable[..., Step]) -> None:
+        self._originals, self._derive = originals, derive
+        self._blocks: dict[int, _Block] = {}
+
+    def _block(self, x: Tensor) -> _Block | None:
+        return self._blocks.get(id(x.untyped_storage()))
+
+    def bind(self, x: Tensor, step: Step, is_ours: bool = True) -> Step:
+        """`x` is a new result or view, and has the value of `step`."""
+        if x.layout != torch.strided or x.is_nested:
+            raise UnsupportedError("sparse and nested tensors are not supported")
+        layout, storage = Layout.of(x), x.untyped_storage()
+        block = self._blocks.setdefault(id(storage), _Block(storage, layout, step, {}, is_ours))
+        return block.views.setdefault(layout, step)
+
+    def read(self, x: Tensor) -> Step:
+        if x.layout != torch.strided or (block := self._block(x)) is None:
+            original = self._originals.get(id(x))
+            return self.bind(
+                x, Step.of(x.clone() if original is None else original), original is not None
+            )
+        layout = Layout.of(x)
+        if block.is_exposed:
+            return Step.of(x.clone())
+        if layout not in block.views:
+            if (index := block.positions(layout)) is not None:
+                block.views[layout] = self._derive(aten.take.default, [block.whole, index], {}, x)
+            elif block.whole.moves:
+                raise UnsupportedError("it reads a perturbed tensor's memory as another tensor")
+            else:
+                return Step.of(x.clone())
+        return block.views[layout]
+
+    def check_writable(self, x: Tensor) -> None:
+        self.read(x)
+        if (block := self._block(x)) is not None and not block.is_ours:
+            raise UnsupportedError("it writes to a tensor that is no part of the module")
+
+    def write(self, x: Tensor, step: Step) -> None:
+        """An operator has put the value of `step` into `x`."""
+        block, layout = self._block(x), Layout.of(x)
+        if block is None or not math.prod(block.layout.shape):  # `out=` gave it its size
+            self._blocks.pop(id(x.untyped_storage()), None)
+            self.bind(x, step)
+            return
+        if block.is_exposed and step.moves:
+            raise UnsupportedError("it writes perturbed values to memory that NumPy shares")
+        if layout == block.layout:
+            block.whole = step
+        elif (index := block.positions(layout)) is not None:
+            like = torch.empty(block.layout.shape, dtype=layout.dtype, device="meta")
+            block.whole = self._derive(aten.put.default, [block.whole, index, step], {}, like)
+        else:
+            raise UnsupportedError("it writes to a tensor's memory as another tensor")
+        block.views = {block.layout: block.whole, layout: step}
+
+    def expose(self, x: Tensor) -> None:
+        """From now on, the values of this constant may change without an operator."""
+        self.read(x)
+        if (block := self._block(x)) is not None:
+            if block.whole.moves:
+                raise UnsupportedError("it shares a perturbed tensor's memory with NumPy")
+            block.is_exposed = True

@@ -1,0 +1,211 @@
+"""The user's module and process: loading changes neither, and `refresh` follows every change."""
+
+import contextlib
+import math
+import threading
+from concurrent.futures import ThreadPoolExecutor
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+import torch
+from readers.model_tools import Function, evaluate
+from torch import nn
+
+import tightmax as tm
+from tightmax.tasks import demo
+
+X, KEEP = torch.tensor([[1.0, 2.0, 3.0]]), torch.tensor([[True, False, True]])
+
+
+@pytest.fixture(autouse=True)
+def seeded():
+    torch.manual_seed(0)
+
+
+def test_a_shared_layer_still_trains():
+    layer = nn.Linear(3, 3)
+    module, weight = nn.Sequential(layer, nn.ReLU(), layer), layer.weight
+    net = tm.load(module, X)
+    tm.verify(net, tm.Ball(X, 10), 0)
+    assert layer.weight is weight and type(weight) is nn.Parameter
+    module(X).sum().backward()
+    assert weight.grad.any()
+
+
+class Busy(nn.Module):
+    """It keeps records, and reaches its layers in roundabout ways."""
+
+    def __init__(self):
+        super().__init__()
+        self.layer, self.drop = nn.Linear(3, 3), nn.Dropout()
+        self.helper = SimpleNamespace(norm=nn.BatchNorm1d(3))
+        self.closure = lambda x: self.drop(self.layer(x))
+        self.register_buffer("calls", torch.zeros(()))
+        self.seen, self.lock, self.attached = [], threading.Lock(), self.layer.weight * 2
+        self.layer.register_forward_hook(self.record)
+
+    def record(self, layer, inputs, output):
+        self.seen.append(output)
+
+    def forward(self, x):
+        self.calls += 1
+        self.last, self.noise = x, torch.rand(2)
+        with self.lock:
+            return self.helper.norm(self.closure(x))
+
+
+def test_a_module_with_state_is_left_as_it_was():
+    module = Busy()
+    names, random = set(vars(module)), torch.get_rng_state()
+    net = tm.load(module, X)
+    assert torch.equal(torch.get_rng_state(), random)
+    assert (module.calls, module.seen, set(vars(module))) == (0, [], names)
+    assert module.drop.training and module.helper.norm.num_batches_tracked == 0
+    assert len(module.layer._forward_hooks) == 1 and not module.layer._forward_pre_hooks
+    module.eval(), module.helper.norm.eval()
+    torch.testing.assert_close(evaluate(net, X).float(), module(X))
+
+
+def test_threads_load_at_once():
+    layer, power = nn.TransformerEncoderLayer(4, 2, 8, batch_first=True).eval(), math.pow
+    inputs = torch.randn(8, 1, 3, 4)
+    with ThreadPoolExecutor(4) as pool:
+        nets = list(pool.map(lambda x: tm.load(layer, x), inputs))
+    for net, x in zip(nets, inputs, strict=True):
+        torch.testing.assert_close(evaluate(net, x).float(), layer(x))
+    assert math.pow is power and torch.backends.mha.get_fastpath_enabled()
+
+
+class Tempered(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.layer, self.temperature, self.offset = nn.Linear(3, 3), 1.0, torch.zeros(3)
+
+    def forward(self, x, keep=None, scale=1.0):
+        y = scale * self.layer(x) / self.temperature + self.offset
+        return y if keep is None else y * keep
+
+
+CHANGES = {
+    "a number": lambda module: setattr(module, "temperature", 4.0),
+    "a plain tensor": lambda module: module.offset.add_(1),
+    "a layer": lambda module: setattr(module, "layer", nn.Tanh()),
+    "a hook": lambda module: module.layer.register_forward_hook(lambda m, x, y: -y),
+    "the method": lambda module: setattr(module, "forward", lambda x: x.flip(-1)),
+}
+
+
+@pytest.mark.parametrize("change", CHANGES)
+def test_refresh_follows_the_module_and_the_old_network_stands(change):
+    module = Tempered()
+    net, before = tm.load(module, X), module(X).detach()
+    CHANGES[change](module)
+    torch.testing.assert_close(evaluate(net.refresh(), X).float(), module(X))
+    torch.testing.assert_close(torch.tensor(net.original(X.numpy())), before)
+    assert not torch.allclose(before, module(X))
+
+
+@pytest.mark.parametrize("inputs", [(X, KEEP), (X, None, 3.0), (X.repeat(2, 1), ~KEEP, -1)])
+def test_refresh_follows_the_inputs(inputs):
+    module = Tempered()
+    net = tm.load(module, (X, None, 1.0)).refresh(inputs)
+    torch.testing.assert_close(evaluate(net, inputs[0]).float(), module(*inputs))
+
+
+def test_refresh_keeps_to_its_output():
+    module = Function(lambda x: {"hidden": x})
+    net = tm.load(module, X)
+    module.function = lambda x: {"hidden": x, "logits": -x}
+    with pytest.raises(tm.InputError, match="the output 'hidden' was loaded"):
+        net.refresh()
+
+
+@contextlib.contextmanager
+def changed(setter, value, usual):
+    setter(value)
+    try:
+        yield
+    finally:
+        setter(usual)
+
+
+SETTINGS = {
+    "inference mode": torch.inference_mode,
+    "no gradients": torch.no_grad,
+    "autocast": lambda: torch.autocast("cpu"),
+    "a default device": lambda: torch.device("meta"),
+    "anomalies": lambda: torch.autograd.set_detect_anomaly(True),
+    "float64": lambda: changed(torch.set_default_dtype, torch.float64, torch.float32),
+    "bfloat16": lambda: changed(torch.set_default_dtype, torch.bfloat16, torch.float32),
+    "flushing": lambda: changed(torch.set_flush_denormal, True, False),
+    "rough products": lambda: changed(torch.set_float32_matmul_precision, "medium", "highest"),
+    "determinism": lambda: changed(torch.use_deterministic_algorithms, True, False),
+}
+
+
+def state():
+    modes = torch.is_inference_mode_enabled(), torch.is_grad_enabled(), torch.is_anomaly_enabled()
+    defaults = torch.get_default_dtype(), torch.get_default_device(), np.float32(1e-38) / 2
+    return modes, defaults, torch.is_autocast_enabled("cpu"), torch.get_float32_matmul_precision()
+
+
+def answers(module, x):
+    (image, label), net = demo.example(), tm.load(module, x)
+    small, large = (tm.Ball(image, radius, math.inf, clip=(0, 1)) for radius in (0.05, 0.25))
+    proved, refuted = (tm.verify(demo.MODEL, ball, label) for ball in (small, large))
+    radius, found = tm.certified_radius(net, x), tm.bounds(net, tm.Ball(x, 0.1))
+    loss = tm.certify(net, (x, [radius.label]), 0.001, score="nll")
+    verdicts = proved.verdict, proved.margin, refuted.verdict, refuted.counterexample.tolist()
+    return verdicts, radius.certified, radius.attacked, found.lower.tolist(), loss.certified
+
+
+@pytest.fixture(scope="module")
+def usual():
+    torch.manual_seed(0)
+    layer = nn.TransformerEncoderLayer(4, 2, 8, batch_first=True)
+    module, x = nn.Sequential(layer, nn.Flatten(), nn.Linear(8, 3)), torch.randn(1, 2, 4)
+    return module, x, answers(module, x)
+
+
+@pytest.mark.parametrize("setting", SETTINGS)
+def test_results_do_not_depend_on_global_settings(setting, usual):
+    module, x, expected = usual
+    with SETTINGS[setting]():
+        before = state()
+        assert answers(module, x) == expected
+        assert state() == before
+
+
+def test_a_subnormal_weight_counts_while_torch_flushes():
+    layer = nn.Linear(40_000, 1, bias=False)
+    nn.init.constant_(layer.weight, 1e-38)
+    with SETTINGS["flushing"]():
+        found = tm.bounds(tm.load(layer, torch.zeros(40_000)), tm.Box(1e37, 1e37), effort=0)
+    assert found.lower[0] == pytest.approx(4000) == found.upper[0]
+
+
+def test_a_bfloat16_module_is_proved_and_refuted():
+    layer = nn.Linear(2, 2, bias=False, dtype=torch.bfloat16)
+    nn.init.eye_(layer.weight)
+    net = tm.load(layer, torch.zeros(2, dtype=torch.bfloat16))
+    assert tm.verify(net, tm.Box([2, 0], [3, 1]), 0).verdict == "proved"
+    x = tm.verify(net, tm.Box([0.3, 0.3], [0.6, 0.7]), 0).counterexample
+    assert 0.3 <= x[0] <= x[1] <= 0.7 and torch.tensor(x).bfloat16().tolist() == x.tolist()
+
+
+@pytest.mark.parametrize("kind", [nn.LSTM, nn.GRU])
+def test_recurrent_layers_are_written_out(kind):
+    module, x = kind(3, 2, bidirectional=True), torch.randn(2, 1, 3)
+    torch.testing.assert_close(evaluate(tm.load(module, x), x).float(), module(x)[0])
+
+
+def test_the_encoder_of_t5():
+    transformers = pytest.importorskip("transformers")
+    config = transformers.T5Config(
+        vocab_size=10, d_model=8, d_kv=4, d_ff=8, num_layers=1, num_heads=2
+    )
+    model = transformers.T5EncoderModel(config).eval()
+    example = {"input_ids": torch.tensor([[1, 2, 3]]), "attention_mask": KEEP.long()}
+    net = tm.load(model, example)
+    torch.testing.assert_close(evaluate(net, net.example).float(), model(**example)[0])
