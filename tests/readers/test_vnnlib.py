@@ -36,7 +36,7 @@ def is_unsafe(spec, x, y):
 def test_version_2_has_shapes_types_and_linear_terms():
     spec = parse_property(VERSION_2)
     assert (spec.version, spec.network_name) == ("2.0", "f")
-    assert spec.input == Variable("img", "float32", (1, 2))
+    assert spec.input == Variable("img", "float32", (1, 2), "input:0")
     assert "over the real numbers" in spec.notes[0]
     [case] = spec.cases
     assert case.nearest_lower.tolist() == [-1, 0.5]

@@ -159,7 +159,7 @@ def test_the_command_refuses_unscaled_pixels(tmp_path, capsys):
     assert main([*start, "--clip", "0", "255"]) == 0
 
 
-@pytest.mark.parametrize("dtype", [torch.float16])
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
 def test_a_narrow_checkpoint_is_bracketed_as_it_is_stored(classifier, tmp_path, capsys, dtype):
     transformers, folder = pytest.importorskip("transformers"), tmp_path / "narrow"
     model = transformers.AutoModelForSequenceClassification.from_pretrained(classifier, dtype=dtype)

@@ -30,6 +30,7 @@ def certify(
             "Give it once, or once for each model.",
         ),
     ] = None,
+    output: flags.Output = None,
     timeout: Annotated[float, typer.Option(metavar="S", help="Seconds for each input.")] = 10,
     first: Annotated[
         int | None, typer.Option(min=1, metavar="N", help="Take only the first N inputs.")
@@ -66,6 +67,7 @@ def certify(
             clip=clip,
             score=score,
             outputs=outputs,
+            output=output,
             timeout=timeout,
             name=str(data),
             out=out,
@@ -89,9 +91,12 @@ def certify(
     facts["Perturbation"] = f"up to {eps:g} in {reporting.ball_words(norm, clip)}"
     reporting.write(report, result, facts)
     if score == "accuracy" and len(models) == 1:
+        from tightmax.readers import load
         from tightmax.tasks.samples import telling_input
 
-        heading, question = telling_input(models[0], x, result, eps, norm, clip)
+        heading, question = telling_input(
+            load(models[0], output=output), x, result, eps, norm, clip
+        )
         options = Options(
             softmax=softmax, attack=attack, branch=branch, device=device, memory=memory
         )

@@ -11,6 +11,12 @@ Json = Annotated[bool, Option("--json", help="Print one JSON object instead.")]
 Report = Annotated[
     Path | None, Option(metavar="F.html", help="Also write a report, as one self-contained page.")
 ]
+Output = Annotated[
+    str | None,
+    Option(
+        metavar="NAME", help="Which output of a model with several, by name or position from 0."
+    ),
+]
 Softmax = Annotated[
     str | None,
     Option(

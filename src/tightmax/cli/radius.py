@@ -35,6 +35,7 @@ def radius(
     label_column: Annotated[
         str | None, typer.Option(help="In a CSV file: first, last, or a name in the header.")
     ] = None,
+    output: flags.Output = None,
     norm: Annotated[float, typer.Option(help="The ball's norm: 1, 2 or inf.")] = 2,
     clip: Annotated[
         tuple[float, float] | None,
@@ -58,6 +59,8 @@ def radius(
         raise InputError("give a sentence for a text classifier, or --data for an ONNX file")
     if word and sentence is None:
         raise InputError("--word goes with a sentence")
+    if output and data is None:
+        raise InputError("--output goes with an ONNX file")
     if norm not in (1, 2, math.inf):
         raise InputError(f"--norm must be 1, 2 or inf, not {norm:g}")
     settings: dict[str, Any] = {"norm": norm, "clip": clip, "effort": effort}
@@ -67,7 +70,7 @@ def radius(
     if data is None:
         found, net, radii = _of_sentence(model, sentence or "", word or [], settings, json)
     else:
-        found, net, radii = _of_input(model, data, index, label_column, settings, json)
+        found, net, radii = _of_input(model, output, data, index, label_column, settings, json)
     if json:
         print_json({"model": model, "norm": f"{norm:g}", **found})
     if report:
@@ -108,7 +111,13 @@ def _of_sentence(
 
 
 def _of_input(
-    model: str, data: Path, index: int, column: str | None, settings: dict[str, Any], json: bool
+    model: str,
+    output: str | None,
+    data: Path,
+    index: int,
+    column: str | None,
+    settings: dict[str, Any],
+    json: bool,
 ) -> _Found:
     from tightmax.readers.pixels import check_scale
     from tightmax.readers.tables import read_data
@@ -118,15 +127,17 @@ def _of_input(
     if index >= len(x):
         raise InputError(f"{data}: --index is {index}, but the inputs are 0 to {len(x) - 1}")
     from tightmax.core.regions import Ball
+    from tightmax.readers import load
     from tightmax.tasks.radius import certified_radius
 
-    found = certified_radius(model, x[index], label=y[index], axis=None, **settings)
+    net = load(model, output=output)
+    found = certified_radius(net, x[index], label=y[index], axis=None, **settings)
     if not json:
         print(f"{_HEADER}\n{_cells(found)}")
     if not found.attacked:
         say(f"The model does not give input {index} its label, {found.label}.")
     ball = Ball(x[index], 0, settings["norm"], axis=None, clip=settings["clip"])
-    return {"label": found.label, **_fields(found)}, model, {f"input {index}": (found, ball)}
+    return {"label": found.label, **_fields(found)}, net, {f"input {index}": (found, ball)}
 
 
 _HEADER = f"{'certified':>10}  {'attacked':>10}  {'seconds':>7}"

@@ -17,6 +17,7 @@ def run(
     timeout: Annotated[
         float | None, typer.Option(metavar="S", help="Seconds for each, in place of the file's.")
     ] = None,
+    output: flags.Output = None,
     overwrite: flags.Overwrite = False,
     jobs: flags.Jobs = None,
     scheduler: flags.Scheduler = None,
@@ -34,6 +35,7 @@ def run(
             instances,
             out,
             timeout=timeout,
+            output=output,
             overwrite=overwrite,
             jobs=jobs,
             scheduler=scheduler,

@@ -11,18 +11,18 @@ from tightmax.errors import InputError
 CONTEXT_SETTINGS = {"ignore_unknown_options": True}
 
 _FIXED = {
+    "--onnx-element-types": ["real"],  # no proof covers the rounding of a float type
     "--hidden-node-theories": ["NH"],
     "--multiple-input-output-theories": ["SIO"],
     "--multiple-network-theories": ["SNET"],
     "--multiple-node-comparison-theories": ["SNC", "MNC"],
     "--arithmetic-complexity-theories": ["BND", "OUTC", "LIN"],
-    "--optimised-disjunctive-reasoning": ["true"],
+    "--optimised-disjunctive-reasoning": ["false"],
     "--serialise-assignments": ["false"],
 }
 FLAGS = (
     "--vnnlib-versions",
     "--onnx-opset-versions",
-    "--onnx-element-types",
     "--onnx-operators",
     *_FIXED,
 )
@@ -47,8 +47,4 @@ def _lines(flag: str) -> Iterable[object]:
 
     if flag == "--onnx-opset-versions":
         return min(support.OPSETS), max(support.OPSETS)
-    if flag == "--onnx-operators":
-        return support.operator_names()
-    # An asterisk marks partial support.
-    floats = [name for name in support.ELEMENT_TYPES if name != "real"]
-    return "real", *(f"{name} * accepted, but proofs are over the reals" for name in floats)
+    return sorted(set(support.operator_names()) - support.ON_CONSTANTS_ONLY)

@@ -15,7 +15,9 @@ from tightmax.core.options import Deadline, Options
 from tightmax.core.properties import Property
 from tightmax.core.results import Result, Verdict
 from tightmax.errors import InputError, UnsupportedError
+from tightmax.readers.selection import Selection
 from tightmax.tasks.answers import answer, competition_answer, standard_answer
+from tightmax.tasks.saving import write_file
 from tightmax.tasks.startup import import_verifier
 
 # How long the search has to wind down after its deadline before the watchdog answers for it.
@@ -30,6 +32,7 @@ def verify(
     results_file: Annotated[
         Path | None, typer.Option(help="Also write the answer here, in VNN-COMP's format.")
     ] = None,
+    output: flags.Output = None,
     report: flags.Report = None,
     json: flags.Json = False,
     softmax: flags.Softmax = Options.softmax,
@@ -52,7 +55,7 @@ def verify(
     def announce(result: Result, query: Property | None) -> Result:
         result = dataclasses.replace(result, seconds=time.monotonic() - started)
         if results_file:
-            _write(results_file, competition_answer(result, query))
+            write_file(results_file, competition_answer(result, query).encode())
         _print(result, query, json)
         if report:
             reporting.write(report, result, facts)
@@ -66,10 +69,9 @@ def verify(
         if name and query.network_name not in (None, name):
             raise InputError(f"{spec} declares the network {query.network_name!r}, not {name!r}")
         import_verifier()
-        from tightmax.readers import load
         from tightmax.tasks.verify import verify as decide
 
-        net = load(model)
+        net = Selection.of(query, output).load(model)
         result = decide(net, query, timeout=max(deadline.remaining, 0), **vars(options))
     result = announce(result, query)
     if report:
@@ -92,14 +94,7 @@ def _claim(path: Path, inputs: list[Path]) -> None:
     """Fail early if the file cannot be written, and leave no stale verdict there after a crash."""
     if os.path.realpath(path) in [os.path.realpath(source) for source in inputs]:
         raise InputError(f"{path}: --results-file would overwrite an input")
-    _write(path, "error\n")
-
-
-def _write(path: Path, text: str) -> None:
-    try:
-        path.write_text(text)
-    except OSError as error:
-        raise InputError(f"{path}: cannot write the file: {error.strerror}") from None
+    write_file(path, b"error\n")
 
 
 def _print(result: Result, query: Property | None, json: bool) -> None:

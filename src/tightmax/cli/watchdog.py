@@ -5,20 +5,21 @@ import threading
 import time
 from collections.abc import Callable, Iterator
 
-from tightmax.cli.terminal import stop
+from tightmax.cli.terminal import exit_status, stop
 
 
 @contextlib.contextmanager
 def watchdog(moment: float, last_words: Callable[[], object]) -> Iterator[None]:
-    """If the block is still running at `moment` (monotonic), call `last_words` and exit with 0."""
+    """If the block is still running at `moment` (monotonic), call `last_words` and exit."""
     first = threading.Lock()  # whoever takes this gives the answer
 
     def expire() -> None:
         if first.acquire(blocking=False):
+            status = 2
             try:
-                last_words()
+                status = exit_status(last_words)
             finally:
-                stop(0)
+                stop(status)
 
     timer = threading.Timer(min(moment - time.monotonic(), threading.TIMEOUT_MAX), expire)
     timer.daemon = True

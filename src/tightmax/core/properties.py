@@ -45,11 +45,15 @@ class Case:
 
 @dataclass(frozen=True)
 class Variable:
-    """A declared tensor. VNN-LIB 1.0 declares flat ones named X and Y, of type real."""
+    """A declared tensor. VNN-LIB 1.0 declares flat ones named X and Y, of type real.
+
+    `onnx_name` is the model's own name for it, if the query gives that.
+    """
 
     name: str
     element_type: str
     shape: tuple[int, ...]
+    onnx_name: str | None = None
 
 
 @dataclass(frozen=True, eq=False)

@@ -6,6 +6,7 @@ from tightmax.errors import InputError
 
 # A flat input of this many values may be a picture. Ages and percentages stay within `BRIGHT`.
 MANY_PIXELS, BRIGHT = 7 * 7, 100
+FEW_PIXELS = 4 * 4  # a smaller table of small whole numbers is no picture
 
 
 def check_scale(x: np.ndarray, clip: tuple[float, float] | None, source: object) -> None:
@@ -14,8 +15,9 @@ def check_scale(x: np.ndarray, clip: tuple[float, float] | None, source: object)
     if not 1 < top <= 255 or (clip is not None and top <= clip[1]) or x.min() < 0:
         return
     has_rows = sum(size > 1 for size in x.shape[1:]) > 1
+    is_picture = has_rows and x[0].size >= FEW_PIXELS
     bright_picture = top > BRIGHT and (has_rows or x[0].size >= MANY_PIXELS)
-    if bright_picture or ((has_rows or top == 255) and (x == x.round()).all()):
+    if bright_picture or ((is_picture or top == 255) and (x == x.round()).all()):
         raise InputError(
             f"{source}: the values run from {x.min():g} to {top:g}, so they look like unscaled "
             "pixels. Scale them as the model expects, usually by dividing by 255. If it takes them "

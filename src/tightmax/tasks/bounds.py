@@ -14,6 +14,7 @@ from tightmax.core.input_set import InputSet
 from tightmax.core.interval import Interval
 from tightmax.core.options import Deadline, Options, OutOfTime
 from tightmax.core.regions import Ball
+from tightmax.core.settings import standard_settings
 from tightmax.engines.backward import lower_bounds
 from tightmax.engines.forward import Effort, enclose
 from tightmax.engines.intervals import Undefined, interval_bounds
@@ -22,6 +23,7 @@ from tightmax.engines.tuning import narrowed, tuned_positions
 from tightmax.errors import InputError
 from tightmax.ops import Dense
 from tightmax.ops.nonlinear import unit_rows
+from tightmax.readers.agreement import check_region
 from tightmax.tasks import questions
 
 # For each `effort`: that of the forward pass, the steps of tuning, and the most work that the
@@ -41,6 +43,7 @@ class Bounds:
     upper: Any
 
 
+@standard_settings()
 def bounds(
     net: Any, region: Any, *, effort: int = 2, timeout: float | None = None, **options: Any
 ) -> Bounds:
@@ -53,7 +56,9 @@ def bounds(
     deadline = Deadline.after(timeout)
     effort, net = checked_effort(effort), questions.as_network(net)
     chosen = options_for(net, options)
-    graph, inputs = cast((net.graph, questions.as_input_set(region, net)), None, chosen.device)
+    inputs = questions.as_input_set(region, net)
+    check_region(net, inputs)
+    graph, inputs = cast((net.graph, inputs), None, chosen.device)
     found = output_range(graph, inputs, effort, chosen, deadline)
     ends = found.lower.cpu(), found.upper.cpu()
     given = (region.x,) if isinstance(region, Ball) else (region.lower, region.upper)

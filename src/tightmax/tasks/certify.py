@@ -17,6 +17,7 @@ from tightmax.core.options import Deadline, Options
 from tightmax.errors import InputError, TightmaxError
 from tightmax.readers.files import PathLike
 from tightmax.readers.pixels import check_scale
+from tightmax.readers.selection import Selection
 from tightmax.readers.tables import check_data, read_data
 from tightmax.tasks.batch import Outcomes, execute
 from tightmax.tasks.batch.journal import key_of, open_journal
@@ -90,6 +91,7 @@ class _Question:
     options: Options
     data_name: str
     top_label: int
+    selection: Selection
     kinds: tuple[str, ...] = ()
 
 
@@ -102,6 +104,7 @@ def certify(
     clip: tuple[float, float] | None = None,
     score: str = "accuracy",
     outputs: str | Sequence[str] | None = None,
+    output: str | int | None = None,
     timeout: float = 10,
     name: str = "the data",
     out: PathLike | None = None,
@@ -117,7 +120,8 @@ def certify(
     says whether they give "logits", "probabilities" or "log-probabilities", once for all or once
     for each; it is needed only where that cannot be told. `data` is a file, or arrays `(x, y)` that
     messages call `name`. `timeout` is for each input. Models given as paths run on all cores or on
-    a Dask `scheduler`, and resume from `out`; loaded ones run in this process.
+    a Dask `scheduler`, and resume from `out`; loaded ones run in this process. `output`
+    chooses among the outputs of models given as paths.
     """
     if isinstance(data, str | os.PathLike):
         name, (x, y) = os.fspath(data), read_data(data)
@@ -126,7 +130,7 @@ def certify(
     clip = None if clip is None else (float(clip[0]), float(clip[1]))
     limits = None if clip == (-math.inf, math.inf) else clip
     asked = float(eps), float(norm), limits, score, float(timeout)
-    question = _Question(*asked, Options(**options), name, int(y.max()))
+    question = _Question(*asked, Options(**options), name, int(y.max()), Selection(output))
     check_scale(x, clip, name)
     _check(question, x)
     members: list[Any] = list(models) if isinstance(models, list | tuple) else [models]
@@ -136,10 +140,11 @@ def certify(
         raise InputError("out, jobs and scheduler need the models as paths to ONNX files")
     sources = tuple(map(Source.of, members)) if on_disk else ()
     # Loading needs torch, so one model's accuracy leaves it to the workers where it can.
-    nets = cache(partial(_networks, members, question, x[0]))
+    nets = cache(partial(_networks, sources or members, question, x[0]))
 
     method = question.options.softmax, question.options.attack, question.options.branch
     setting: tuple[object, ...] = asked, method, [source.digest for source in sources]
+    setting += () if output is None else (str(output),)
     if score != "accuracy" or len(members) > 1:
         from tightmax.tasks.outputs import kind_by_last_layer, kind_of
 
@@ -159,7 +164,8 @@ def certify(
             return ((k, attempt(partial(_score, loaded, *s))) for k, s in samples.items())
         limit = question.timeout + GRACE_SECONDS
         work = {
-            k: Job(partial(_score_files, *s), limit, sources, _setup) for k, s in samples.items()
+            k: Job(partial(_score_files, *s), limit, sources, partial(_setup, question))
+            for k, s in samples.items()
         }
         return execute(work, jobs, scheduler, question.options)
 
@@ -209,12 +215,22 @@ def _check(question: _Question, x: np.ndarray) -> None:
         )
 
 
-def _networks(members: list[Any], question: _Question, x: np.ndarray) -> list[Network]:
+def _networks(members: Sequence[Any], question: _Question, x: np.ndarray) -> list[Network]:
     """The models, loaded here and checked against an input."""
     from tightmax.tasks.questions import as_network
     from tightmax.tasks.scores import check_members
 
-    nets = list(map(as_network, members))
+    def loaded(member: Any) -> Network:
+        if isinstance(member, Source):
+            with member.unchanged() as path:
+                return loaded(path)
+        if isinstance(member, str | os.PathLike):
+            return question.selection.load(member)
+        if question.selection.output is not None:
+            raise InputError("output goes with a path; a loaded network has its output already")
+        return as_network(member)
+
+    nets = list(map(loaded, members))
     check_members(nets)
     _fitted(x, nets[0], question)
     return nets
@@ -261,16 +277,18 @@ def _summary(score: str, items: tuple[Item, ...], out: PathLike | None) -> Certi
     )
 
 
-def _setup(*sources: Source) -> None:
+def _setup(question: _Question, *sources: Source) -> None:
     import_verifier()
     for source in sources:
-        network(source)
+        network(source, question.selection)
 
 
 def _score_files(
     question: _Question, index: int, x: np.ndarray, label: int, *sources: Source
 ) -> Item:
-    return _score([network(source) for source in sources], question, index, x, label)
+    return _score(
+        [network(source, question.selection) for source in sources], question, index, x, label
+    )
 
 
 def _score(

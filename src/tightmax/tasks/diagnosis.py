@@ -9,6 +9,7 @@ import torch
 from tightmax.core.input_set import InputSet, total
 from tightmax.core.options import Deadline
 from tightmax.core.regions import Ball, as_numbers, fitted
+from tightmax.core.settings import standard_settings
 from tightmax.engines.backward import Enclosure, Record, lower_plane
 from tightmax.engines.tuning import tuned_positions
 from tightmax.ops import Softmax
@@ -70,14 +71,15 @@ class Diagnosis:
         return display(self)
 
 
+@standard_settings()
 @torch.no_grad()
 def diagnose(
     net: Any, spec: Any, label: Any = None, *, timeout: float | None = 20, **options: Any
 ) -> Diagnosis:
     """Takes what `verify` takes. Of a file with several regions, it looks at the first."""
-    deadline, net = Deadline.after(timeout), questions.as_network(net)
+    deadline, stated = Deadline.after(timeout), questions.as_property(spec, label)
+    net = questions.as_network(net, stated)
     chosen = replace(questions.checked_options(**options), branch=False, attack=False)
-    stated = questions.as_property(spec, label)
     if stated is None:
         question = questions.about_label(net, spec, label)
     elif stated.cases:

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from tightmax import ops
 from tightmax.core.graph import Graph, Network
+from tightmax.core.settings import standard_settings
 from tightmax.errors import InputError
 from tightmax.search.extending import Extension, split_head
 
@@ -39,8 +40,8 @@ class Classifier:
         output = built.reshape(built.include(self.net.graph), -1)
         return output if self.kind == "probabilities" else built.add(ops.Exp(), output)
 
-    def original_probabilities(self, x: np.ndarray) -> Tensor:
-        output = torch.tensor(self.net.original(x.astype(self.net.dtype))).double().flatten()
+    def probabilities_of(self, outputs: np.ndarray) -> Tensor:
+        output = torch.tensor(outputs).double().flatten()
         if self.kind == "logits":
             return output.softmax(0)
         return output if self.kind == "probabilities" else output.exp()
@@ -50,6 +51,7 @@ def kind_by_last_layer(net: Network) -> str:
     return "probabilities" if isinstance(split_head(net.graph)[1], ops.Softmax) else "logits"
 
 
+@standard_settings()
 @torch.no_grad()
 def kind_of(net: Network, data: np.ndarray, stated: str | None = None) -> str:
     """The `stated` kind if it fits the outputs on `data`, or else the kind that they show.

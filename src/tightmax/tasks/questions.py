@@ -19,10 +19,11 @@ from tightmax.core.options import Options
 from tightmax.core.properties import Clause, Inequality, Property
 from tightmax.core.regions import Ball, Box
 from tightmax.errors import InputError
-from tightmax.readers import load
+from tightmax.readers.selection import Selection
 from tightmax.readers.vnnlib import read_property
 from tightmax.relaxations.methods import parse_method
 from tightmax.search.problem import Witness
+from tightmax.tasks.matching import check_match
 
 
 @dataclass(frozen=True, eq=False)
@@ -33,24 +34,33 @@ class Question:
     region: InputSet
     clauses: tuple[Clause, ...]
     names: tuple[str, ...]
+    label: int | None = None  # if the clauses are its rivals
 
     def replay(self, point: Tensor) -> Witness | None:
-        """Run the original model, in its own precision, on an input of the region near `point`."""
+        """Run the original model, in its own precision, on an input of the region near `point`.
+
+        The input must break the property with the runtime's optimisations too.
+        """
         x = self.region.member_near(point.cpu(), self.net.dtype)
         if x is None:
             return None
-        y = np.asarray(self.net.original(x))
-        if self.broken_by(Witness(x, y)) is None:
-            return None
-        return Witness(x, y)
+        for run in filter(None, (self.net.original, self.net.optimised)):
+            witness = Witness(x, np.asarray(run(x)))
+            if self.broken_by(witness) is None:
+                return None
+        return witness
 
     def broken_by(self, witness: Witness) -> str | None:
-        """The name of a clause that holds."""
+        """What is wrong with it: the class that the model predicts, or a clause that holds."""
         x, y = witness.input.ravel(), witness.output.ravel()
         for name, clause in zip(self.names, self.clauses, strict=True):
             finite = all(np.isfinite(y[list(row.outputs)]).all() for row in clause)
             if finite and all(row.holds(x, y) for row in clause):
-                return name
+                if self.label is None:
+                    return name
+                best = int(np.nanargmax(y))
+                tie = f"a tie between class {self.label} and {name}"
+                return f"class {best}" if y[best] > y[self.label] else tie
         return None
 
 
@@ -66,9 +76,10 @@ def checked_options(**options: Any) -> Options:
     return chosen
 
 
-def as_network(net: Any) -> Network:
+def as_network(net: Any, spec: Property | None = None) -> Network:
+    """A path is read as `spec` declares it."""
     if isinstance(net, str | os.PathLike):
-        return load(net)
+        return (Selection() if spec is None else Selection.of(spec)).load(net)
     if not isinstance(net, Network):
         kind = type(net).__name__
         raise InputError(f"expected a network from tightmax.load(model, example), not a {kind}")
@@ -81,14 +92,25 @@ def as_input_set(region: Any, net: Network) -> InputSet:
     return region.input_set(net.input_shape)
 
 
-def as_label(label: Any, net: Network) -> int:
-    classes = math.prod(net.output_shape)
+def class_count(net: Network) -> int:
+    """The length of the one row that the output must be."""
+    if sum(size > 1 for size in net.output_shape) > 1:
+        raise InputError(
+            f"the output of {net.name} has shape {list(net.output_shape)}, which is several rows "
+            "of classes, and a label is about one; load a model that returns the row in question"
+        )
+    return math.prod(net.output_shape)
+
+
+def as_label(label: Any, net: Network, must_lead: bool = True) -> int:
+    classes = class_count(net)
     try:
         number = operator.index(label.item() if hasattr(label, "item") else label)
     except TypeError, ValueError, RuntimeError:
         raise InputError(f"label must be the number of a class, not {label!r}") from None
-    if classes < 2:
-        raise InputError(f"{net.name} has one output, so no class can lead; use tightmax.bounds")
+    if must_lead and classes < 2:
+        advice = "use at_least or tightmax.bounds"
+        raise InputError(f"{net.name} has one output, so no class can lead; {advice}")
     if not 0 <= number < classes:
         raise InputError(f"label is {number}, but the classes of {net.name} are 0 to {classes - 1}")
     return number
@@ -107,34 +129,23 @@ def as_property(spec: Any, label: Any) -> Property | None:
 
 def about_label(net: Network, region: Any, label: Any, at_least: float | None = None) -> Question:
     """The label's output leads all others or, with `at_least`, keeps that value."""
-    inputs = as_input_set(region, net)
-    if label is None:
+    inputs, is_single = as_input_set(region, net), math.prod(net.output_shape) == 1
+    if label is None and not is_single:
         raise InputError("a region needs the class to check, as in label=3")
-    own, one = as_label(label, net), Fraction(1)
+    own, one = as_label(0 if label is None else label, net, at_least is None), Fraction(1)
     if at_least is not None:
         if not math.isfinite(at_least):
             raise InputError(f"at_least must be a finite number, not {at_least}")
         row = Inequality({own: one}, {}, Fraction(float(at_least)), strict=True)
-        return Question(net, inputs, ((row,),), (f"class {own} below {at_least:g}",))
+        name = f"{'an output' if is_single else f'class {own}'} below {at_least:g}"
+        return Question(net, inputs, ((row,),), (name,))
     rivals = [k for k in range(math.prod(net.output_shape)) if k != own]
     clauses = tuple((Inequality({own: one, k: -one}, {}, Fraction(0)),) for k in rivals)
-    return Question(net, inputs, clauses, tuple(f"class {k}" for k in rivals))
+    return Question(net, inputs, clauses, tuple(f"class {k}" for k in rivals), own)
 
 
 def about_property(net: Network, spec: Property) -> Iterator[Question]:
-    for kind, declared, shape in (
-        ("input", spec.input.shape, net.input_shape),
-        ("output", spec.output.shape, net.output_shape),
-    ):
-        given, wanted = ([size for size in s if size != 1] for s in (declared, shape))
-        if math.prod(given) != math.prod(wanted) or (
-            len(given) > 1 < len(wanted) and given != wanted
-        ):
-            raise InputError(
-                f"{spec.source} declares an {kind} of shape {list(declared)} "
-                f"({math.prod(declared)} values), but that of {net.name} has shape {list(shape)} "
-                f"({math.prod(shape)} values)"
-            )
+    check_match(net, spec)
     for number, case in enumerate(spec.cases, 1):
         ends = case.lower, case.upper, case.nearest_lower, case.nearest_upper
         tensors = [torch.tensor(end, dtype=torch.float64).reshape(net.input_shape) for end in ends]

@@ -16,16 +16,18 @@ from tightmax.core.input_set import InputSet
 from tightmax.core.options import Deadline, Options, OutOfTime
 from tightmax.core.regions import Axis, Ball
 from tightmax.core.rounding import inflate
+from tightmax.core.settings import standard_settings
 from tightmax.engines.intervals import Undefined
 from tightmax.engines.lanes import Lanes
 from tightmax.errors import InputError
 from tightmax.ops import Softmax
+from tightmax.readers import agreement
 from tightmax.search.attack import attack
 from tightmax.search.problem import Progress, Witness
 from tightmax.tasks import questions
 from tightmax.tasks.bounds import checked_effort, least_outputs, options_for
 from tightmax.tasks.bracket import Bracket
-from tightmax.tasks.verify import as_problem
+from tightmax.tasks.verify import as_problem, nearest_points
 
 MAX_PASSES = 40
 ATTACK_ROUNDS, ATTACK_STARTS, ATTACK_STEPS = 12, 4, 10
@@ -54,6 +56,7 @@ class Radius:
         return display(self)
 
 
+@standard_settings()
 def certified_radius(
     net: Any,
     x: Any,
@@ -94,6 +97,7 @@ def certified_radius(
             begun = time.monotonic()
             bracket.record(search.bound(bracket.radius, effort, deadline))
             last = time.monotonic() - begun
+    search.check_reading(bracket.safe)
     witness = search.witness
     return Radius(
         bracket.safe,
@@ -117,8 +121,9 @@ class RadiusSearch:
         if not (unit.inner.upper > unit.inner.lower).any():
             raise InputError("nothing can move: where or clip leaves no entry of x free")
         self.centre = replace(ball, radius=0).input_set(net.input_shape).inner.lower.detach()
+        agreement.check(net, self.centre[None])
         if label is None:
-            label = net.graph.evaluate(self.centre[None]).argmax()
+            label = np.argmax(net.original(self.centre.numpy().astype(net.dtype)))
         self.label = questions.as_label(label, net)
         self.question = questions.about_label(net, ball, self.label)
         problem = as_problem(self.question, options)[0]
@@ -126,6 +131,7 @@ class RadiusSearch:
         self.lanes = Lanes.of(problem.graph, problem.region.centre.device)
         self.attacked = math.inf
         self.witness: Witness | None = None
+        self.worst = self.centre[None][:0]  # the attack's latest points
         self.margin, self.linear_radius = self._first_order()
         # The radius of a ball about as large as the entries that it moves.
         sizes = self.centre.abs() * (unit.inner.upper > unit.inner.lower)
@@ -136,6 +142,12 @@ class RadiusSearch:
 
     def region(self, radius: float) -> InputSet:
         return replace(self.ball, radius=radius).input_set(self.question.net.input_shape)
+
+    def check_reading(self, radius: float) -> None:
+        """Compare the graph with the original on this ball, also the way that the attack went."""
+        region = self.region(radius)
+        points = torch.cat([agreement.landmarks(region), region.project(self.worst)])
+        agreement.check(self.question.net, points)
 
     def _on_device(self, radius: float) -> InputSet:
         return cast(self.region(radius), torch.float64, self.options.device)
@@ -182,7 +194,7 @@ class RadiusSearch:
             progress = Progress(problem)
             progress.worst = progress.problem.region.project(centre + radius * steps)
             attack(progress, ATTACK_STARTS, ATTACK_STEPS, deadline, len(bracket.outcomes))
-            steps = (progress.worst - centre) / radius
+            steps, self.worst = (progress.worst - centre) / radius, nearest_points(progress).cpu()
             least, clause = progress.attacked.min(0)
             broken = least <= 0 and self._shorten(progress, progress.worst[clause], radius)
             # A tie in float32 that the original model does not confirm breaks nothing.

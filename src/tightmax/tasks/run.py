@@ -13,6 +13,7 @@ from typing import Any
 
 from tightmax.core.options import Deadline, Options
 from tightmax.readers.files import PathLike
+from tightmax.readers.selection import Selection
 from tightmax.readers.tables import Instance, read_instances
 from tightmax.readers.vnnlib.reader import MAX_BYTES, read_property
 from tightmax.tasks.answers import answer
@@ -46,6 +47,7 @@ def run_instances(
     out: PathLike | None = None,
     *,
     timeout: float | None = None,
+    output: str | int | None = None,
     overwrite: bool = False,
     jobs: int | None = None,
     scheduler: str | None = None,
@@ -55,7 +57,7 @@ def run_instances(
     """A row for each instance, in order, also written to `out` as they finish.
 
     Rows already in `out` are kept, and those that were errors are tried again. `timeout` replaces
-    each instance's own.
+    each instance's own, and `output` chooses among each model's outputs.
     """
     chosen = Options(**options)
     Deadline.after(timeout)  # refuses a negative or NaN timeout
@@ -73,13 +75,14 @@ def run_instances(
         files = source(model), source(spec, MAX_BYTES)
         sources = tuple(file for file in files if isinstance(file, Source))
         identity = instance.model, instance.property, seconds, *(file.digest for file in sources)
+        identity += () if output is None else (str(output),)
         repeats[identity] += 1
         key = key_of(identity, repeats[identity], chosen.softmax, chosen.attack, chosen.branch)
         blanks[key] = partial(Row, instance.model, instance.property, timeout=seconds)
         if failures := [file for file in files if isinstance(file, Failure)]:
             unreadable[key] = failures[0]
         else:
-            decide = partial(_decide, blanks[key], seconds, chosen)
+            decide = partial(_decide, blanks[key], seconds, chosen, output)
             work[key] = Job(decide, seconds + GRACE_SECONDS, sources, _setup)
 
     names = {(instance.model, instance.property) for instance in listed}
@@ -106,7 +109,12 @@ def _setup(*sources: Source) -> None:
 
 
 def _decide(
-    blank: partial[Row], timeout: float, options: Options, model: Source, spec: Source
+    blank: partial[Row],
+    timeout: float,
+    options: Options,
+    output: str | int | None,
+    model: Source,
+    spec: Source,
 ) -> Row:
     from tightmax.tasks.verify import verify
 
@@ -114,7 +122,7 @@ def _decide(
     deadline = Deadline.after(timeout)
     with spec.unchanged() as path:
         query = read_property(path)
-    net = network(model)
+    net = network(model, Selection.of(query, output))
     result = verify(net, query, timeout=max(deadline.remaining, 0), **vars(options))
     return blank(
         answer(result),

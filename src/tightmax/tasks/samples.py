@@ -8,8 +8,6 @@ from tightmax.core.graph import Network
 from tightmax.core.properties import Property
 from tightmax.core.regions import Ball
 from tightmax.core.results import Result
-from tightmax.readers import load
-from tightmax.readers.files import PathLike
 from tightmax.tasks.certify import Certification
 
 
@@ -28,7 +26,7 @@ def narrowed(spec: Property, result: Result) -> Property:
 
 
 def telling_input(
-    model: PathLike,
+    net: Network,
     x: np.ndarray,
     result: Certification,
     eps: float,
@@ -37,6 +35,5 @@ def telling_input(
 ) -> tuple[str, tuple[Network, Ball, int]]:
     """A heading and the arguments of `verify` for an undecided input, else a broken one."""
     item = min(result.items, key=lambda i: (i.clean == 0, i.certified, -i.attacked))
-    net = load(model)
     ball = Ball(x[item.index].reshape(net.input_shape), eps, norm=norm, axis=None, clip=clip)
     return f"A closer look at input {item.index}, with label {item.label}", (net, ball, item.label)

@@ -10,6 +10,7 @@ import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from fractions import Fraction
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -26,7 +27,10 @@ from tightmax.core.options import Deadline, Options
 from tightmax.core.regions import Ball, as_numbers, fitted
 from tightmax.core.results import Verdict
 from tightmax.core.rounding import LIBRARY_ULPS, gamma, inflate, round_down, round_up
+from tightmax.core.settings import standard_settings
 from tightmax.errors import InputError
+from tightmax.readers import agreement
+from tightmax.readers.loaded import coarsest
 from tightmax.search.attack import attack
 from tightmax.search.extending import Extension, exact
 from tightmax.search.problem import Problem, Progress
@@ -64,6 +68,7 @@ class ScoreBounds:
     clean: float
 
 
+@standard_settings()
 @torch.no_grad()
 def worst_score(
     nets: Sequence[Network],
@@ -84,6 +89,8 @@ def worst_score(
     check_members(nets)
     inputs, label = questions.as_input_set(region, first), questions.as_label(label, first)
     centre = fitted(as_numbers(region.x, "x"), first.input_shape)
+    for net in nets:
+        agreement.check_region(net, inputs)
     if score == "accuracy" and len(nets) == 1:
         return _accuracy(first, region, centre, label, chosen, deadline)
     kinds = kinds or [kind_of(net, centre[None].numpy()) for net in nets]
@@ -97,6 +104,8 @@ def worst_score(
         scorer = _Probabilities(_mean_probabilities(members), inputs, label, chosen)
     certified, worst = (scorer.nll if score == "nll" else scorer.brier)(deadline)
     points = torch.cat([centre[None], inputs.project(worst.cpu())])
+    for net in nets:
+        agreement.check(net, points[1:])
     scores = _scores(scorer.log_probabilities(points), label, score)
     return ScoreBounds(certified, float(scores.max()), float(scores[0]))
 
@@ -170,11 +179,19 @@ def _mean_probabilities(members: Sequence[Classifier]) -> Graph:
 
 
 def _as_network(members: Sequence[Classifier]) -> Network:
-    def original(x: Any) -> Any:
-        return torch.stack([member.original_probabilities(x) for member in members]).mean(0).numpy()
+    def mean(runs: list[Callable[[np.ndarray], np.ndarray]], x: np.ndarray) -> np.ndarray:
+        outputs = (m.probabilities_of(run(x)) for m, run in zip(members, runs, strict=True))
+        return torch.stack(list(outputs)).mean(0).numpy()
 
-    dtype = min(member.net.dtype for member in members)
-    return Network(_mean_probabilities(members), original, dtype, "the ensemble")
+    nets = [member.net for member in members]
+    return Network(
+        _mean_probabilities(members),
+        partial(mean, [net.original for net in nets]),
+        min(net.dtype for net in nets),
+        "the ensemble",
+        optimised=partial(mean, [net.optimised or net.original for net in nets]),
+        coarsest=coarsest(net.coarsest for net in nets),
+    )
 
 
 def _scores(logs: Tensor, label: int, score: str) -> Tensor:

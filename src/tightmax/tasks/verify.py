@@ -10,14 +10,17 @@ from functools import partial
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from tightmax.core import numbers
 from tightmax.core.casting import cast
 from tightmax.core.options import Deadline, Options
 from tightmax.core.properties import Inequality
 from tightmax.core.results import Margin, Result, Verdict
+from tightmax.core.settings import standard_settings
 from tightmax.engines.intervals import Undefined, interval_bounds
 from tightmax.errors import InputError
+from tightmax.readers import agreement
 from tightmax.search.problem import Problem, Progress, Witness
 from tightmax.search.strategy import ROUNDS, Round, failure, solve
 from tightmax.tasks import questions
@@ -26,6 +29,8 @@ from tightmax.tasks.questions import Question
 
 # Stands for an empty clause, which always holds.
 _ALWAYS = Inequality({}, {}, Fraction(1))
+# The graph is compared with the original at this many of the attack's worst points.
+WORST_POINTS = 4
 
 
 @dataclass(frozen=True)
@@ -39,6 +44,7 @@ class Answer:
     obstacle: str = ""
 
 
+@standard_settings()
 def verify(
     net: Any,
     spec: Any,
@@ -55,12 +61,14 @@ def verify(
         spec: A `Box` or a `Ball`, with a `label`; or the path of a VNN-LIB file.
         label: The class whose output must stay above all others.
         at_least: Check instead that the label's output, such as its probability, keeps this value.
+            A model with one output needs no label.
         timeout: Seconds after which the verdict is `unknown`.
         options: `softmax`, `attack`, `branch`, `device` and `memory`.
     """
     started, deadline = time.monotonic(), Deadline.after(timeout)
-    chosen, net = questions.checked_options(**options), questions.as_network(net)
+    chosen = questions.checked_options(**options)
     stated = questions.as_property(spec, label if at_least is None else at_least)
+    net = questions.as_network(net, stated)
     if stated is None:
         asked = [questions.about_label(net, spec, label, at_least)]
     else:
@@ -112,6 +120,8 @@ def as_problem(question: Question, options: Options) -> tuple[Problem, Rows]:
 def _answer(
     question: Question, options: Options, deadline: Deadline, rounds: tuple[Round, ...]
 ) -> Answer:
+    if objection := _objection(question, agreement.landmarks(question.region), options):
+        return objection
     ruled_out = _ruled_out(question)
     kept = [index for index, impossible in enumerate(ruled_out) if not impossible]
     margins = [Margin(name, 0.0, math.inf) for name in question.names]
@@ -120,6 +130,10 @@ def _answer(
     clauses = tuple(question.clauses[index] for index in kept)
     problem, rows = as_problem(replace(question, clauses=clauses, names=("",) * len(kept)), options)
     progress = solve(problem, options, deadline, rounds)
+    if progress.witness is None and (
+        objection := _objection(question, nearest_points(progress), options)
+    ):
+        return objection
     for index, ends in zip(kept, _margins(progress, rows), strict=True):
         margins[index] = Margin(question.names[index], *ends)
     proved = not progress.open and progress.witness is None
@@ -130,6 +144,21 @@ def _answer(
         progress.timed_out and not proved,
         progress.obstacle,
     )
+
+
+def nearest_points(progress: Progress) -> Tensor:
+    """Where the attack came nearest to breaking the property."""
+    tried = progress.attacked < math.inf
+    return progress.worst[tried][progress.attacked[tried].argsort()[:WORST_POINTS]]
+
+
+def _objection(question: Question, points: Tensor, options: Options) -> Answer | None:
+    """The answer that stands in the place of any claim, if the graph is not the model here."""
+    for difference in agreement.differences(question.net, points):
+        if not difference.is_rounding:
+            witness = question.replay(difference.point) if options.attack else None
+            return Answer(False, _blank(question), witness, obstacle=f"{difference}")
+    return None
 
 
 def _ruled_out(question: Question) -> list[bool]:
@@ -182,6 +211,6 @@ def _result(asked: Sequence[Question], answers: Sequence[Answer]) -> Result:
         reason += f"The bound against {worst.name} is {bound}, and a proof needs it above 0."
     else:
         reason += "No finite bound was reached."
-    if math.isfinite(worst.attacked):
-        reason += f" The attack got no lower than {worst.attacked:.4g}."
+    if math.isfinite(lowest := min(margin.attacked for margin in margins)):
+        reason += f" The attack got no lower than {lowest:.4g}."
     return result(Verdict.UNKNOWN, reason, timed_out=timed_out)

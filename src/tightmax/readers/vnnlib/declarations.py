@@ -62,10 +62,10 @@ class Declarations:
         """The key of a word such as `X_3` or `X[0,3]`."""
         if word in self.keys:
             return self.keys[word]
-        name = word.partition("[")[0]
+        name = word.partition("[")[0].rstrip()
         for role, tensor in self._tensors.items():
             if tensor.name == name:
-                index = _indices(word[len(name) :] or "[]", place)
+                index = _indices(word[len(name) :].lstrip() or "[]", place)
                 shape = tensor.shape
                 if len(index) != len(shape) or any(map(int.__ge__, index, shape, strict=False)):
                     cause = f"{quote(word)} is not an element of {name}, of shape {list(shape)}"
@@ -98,7 +98,7 @@ class Declarations:
 
 def _tensor(part: Expression) -> Variable:
     words = [word for word in part[1:] if isinstance(word, str)]
-    match = re.fullmatch(r'(\S+) (\w+) ?(\[[^]]*\])(?: "[^"]*")?', " ".join(words))
+    match = re.fullmatch(r'(\S+) (\w+)\s*(\[[^]]*\])(?: "([^"]+)")?', " ".join(words))
     if not match or len(words) != len(part) - 1 or not _NAME.fullmatch(match[1]):
         raise Fault(part.start, f"expected ({part.head} NAME TYPE [SIZE, ...])")
     name, element_type, shape = match[1], match[2].lower(), _indices(match[3], part)
@@ -108,7 +108,7 @@ def _tensor(part: Expression) -> Variable:
     if len(shape) > MAX_RANK or not 0 < math.prod(shape) <= MAX_ELEMENTS:
         cause = f"a tensor needs 1 to {MAX_ELEMENTS:,} elements, on at most {MAX_RANK} axes"
         raise Fault(part.start, cause)
-    return Variable(name, element_type, shape)
+    return Variable(name, element_type, shape, match[4])
 
 
 def _indices(text: str, place: Expression) -> tuple[int, ...]:

@@ -11,7 +11,7 @@ MAX_WORDS = 5_000_000
 # After any space: a list of plain words (taken whole, for speed), a parenthesis, a word with its
 # [indices], a run of comments, bare indices, a string, any other single character, or the end.
 _TOKEN = re.compile(
-    r'\s*+(\([^();"\[]*+\)|[()]|[^\s();"\[]+(?:\[[^][();]*+\])?|;.*+(?:\s*+;.*+){0,1000}'
+    r'\s*+(\([^();"\[]*+\)|[()]|[^\s();"\[]+(?:\s*+\[[^][();]*+\])?|;.*+(?:\s*+;.*+){0,1000}'
     r'|\[[^][();]*+\]|"[^"]*+"|\S|\Z)'
 )
 

@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING
 from tightmax.errors import InputError
 from tightmax.readers.files import PathLike, locate, read_bytes
 from tightmax.readers.onnx.support import MAX_BYTES
+from tightmax.readers.selection import Selection
 from tightmax.tasks.saving import write_file
 
 if TYPE_CHECKING:
@@ -99,12 +100,10 @@ class Parcel:
 
 
 @lru_cache(maxsize=CACHED_MODELS)
-def network(source: Source) -> Network:
+def network(source: Source, selection: Selection) -> Network:
     """The model in a source, loaded once in each worker."""
-    from tightmax.readers import load
-
     with source.unchanged() as path:
-        return load(path)
+        return selection.load(path)
 
 
 def _read(path: Path, limit: int) -> dict[str, bytes]:

@@ -11,6 +11,7 @@ import numpy as np
 from tightmax.errors import InputError
 from tightmax.readers.files import PathLike
 from tightmax.readers.tables import read_data
+from tightmax.tasks.saving import write_file
 
 MODEL = Path(__file__).with_name("digits.onnx")
 DATA = Path(__file__).with_name("digits.npz")
@@ -50,7 +51,7 @@ def save(folder: PathLike) -> list[Path]:
                 raise InputError(f"{path} exists with other content; choose another folder")
         Path(folder).mkdir(parents=True, exist_ok=True)
         for path, content in paths.items():
-            path.write_bytes(content)
+            write_file(path, content)
     except OSError as error:
         raise InputError(f"{error.filename}: cannot write there: {error.strerror}") from None
     return list(paths)
