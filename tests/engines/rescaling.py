@@ -76,7 +76,7 @@ def _constant(constant, power):
     return Constant(times(constant.value, power), error)
 
 
-def _power(rng, near=0):
+def random_power(rng, near=0):
     """One that a weight can reach from `near`."""
     while True:
         power = pick(rng, POWERS) * pick(rng, (1, -1)) + near * (rng.random() < 0.3)
@@ -105,17 +105,17 @@ class _Rescaler(Builder):
         x, own = inputs[0], self.powers[inputs[0]]
         match op:
             case ops.Dense() | ops.Conv():
-                power = _power(self.rng, own)
+                power = random_power(self.rng, own)
                 return self.put(replace(op, weight=_constant(op.weight, power - own)), power, x)
             case ops.Scale():
-                power = _power(self.rng, own)
+                power = random_power(self.rng, own)
                 return self.put(ops.Scale(_constant(op.factor, power - own)), power, x)
             case ops.Shift():
                 return self.put(ops.Shift(_constant(op.offset, own)), own, x)
             case ops.Add():
                 return self.put(op, own, x, self.moved(inputs[1], own))
             case ops.Multiply() | ops.MatMul():
-                own = pick(self.rng, (own, _power(self.rng)))
+                own = pick(self.rng, (own, random_power(self.rng)))
                 x, y = self.moved(x, own), self.moved(inputs[1], pick(self.rng, (0, -own)))
                 other = min(max(self.powers[y], -1070 - own), 1010 - own)
                 return self.put(op, own + other, x, self.moved(y, other))
@@ -162,7 +162,7 @@ def rescaled(rng):
         samples(rng, found.region, 2),
         6,
     )
-    power = _power(rng)
+    power = random_power(rng)
     built, places = _Rescaler(rng, shape, power), [0]
     for node in found.graph.nodes:
         places.append(built.copy(node.op, *(places[source] for source in node.inputs)))
@@ -212,7 +212,7 @@ def _misses(rng, enclosure, traces, powers, when):
     for value, box in enumerate(enclosure.boxes):
         if any(exact.escapes(box, values[value]) for values in traces):
             faults.append(f"the range of value {value} misses it")
-        power = pick(rng, (min(-powers[value], 1015), _power(rng)))
+        power = pick(rng, (min(-powers[value], 1015), random_power(rng)))
         row = times(rng.normal(size=box.lower.shape), power)
         weights = torch.stack([row, -row])
         with flushing(when):
