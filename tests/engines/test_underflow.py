@@ -125,6 +125,13 @@ def test_softmax_bounds_below_the_normal_numbers_of_float32(when):
         assert float(lower[1]) <= math.exp(-95) <= float(upper[1]) < 1e-12
 
 
+def test_softmax_planes_read_a_subnormal_weight():
+    x, weights = torch.zeros(2), torch.tensor([2e-38, 1e-38])
+    with flushing("always"):
+        found = tm.softmax_planes(x, x, "vertex", weights).upper(x)
+    assert float(weights.double().mean()) <= float(found) < 1.51e-38
+
+
 def test_a_small_weight_still_gives_a_proof():
     net = as_network(chain((1,), _scale(-400), ops.Relu(), _scale(400)))
     found = tm.bounds(net, tm.Box(1, 2))

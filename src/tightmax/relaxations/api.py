@@ -10,6 +10,7 @@ from torch import Tensor
 
 from tightmax.core.interval import Interval
 from tightmax.core.rounding import gamma
+from tightmax.core.settings import standard_settings
 from tightmax.errors import InputError
 from tightmax.relaxations import er, lse
 from tightmax.relaxations.arrays import NORMAL32, Array, Kind, as_tensor, broadcast, refuse
@@ -51,6 +52,7 @@ class BoundingPlane:
     offset: Array
     side: int
 
+    @standard_settings()
     def __call__(self, x: Array) -> Array:
         """The plane at `x` (..., K), rounded away from softmax: (..., M)."""
         slope, offset = as_tensor(self.slope, "slope"), as_tensor(self.offset, "offset")
@@ -73,6 +75,7 @@ class SoftmaxPlanes(NamedTuple):
     upper: BoundingPlane
 
 
+@standard_settings()
 def softmax_interval(lower: Array, upper: Array, *, where: Array = None) -> SoftmaxBounds:
     """The exact range of each output of softmax over `lower ≤ x ≤ upper`, rounded outward.
 
@@ -83,6 +86,7 @@ def softmax_interval(lower: Array, upper: Array, *, where: Array = None) -> Soft
     return _give_bounds(probability_range(ranges), kind)
 
 
+@standard_settings()
 def softmax_planes(
     lower: Array,
     upper: Array,
@@ -116,6 +120,7 @@ def softmax_planes(
     )
 
 
+@standard_settings()
 def softmax_curves(
     x: Array, lower: Array, upper: Array, method: str = "lse", *, where: Array = None
 ) -> SoftmaxBounds:
