@@ -147,7 +147,10 @@ def condensed_at(points, enclosure, objective, positions, units):
         return sum(values[v] @ form.reshape(len(form), -1).T for v, form in forms.items())
 
     arguments = [call.args[1].shift + combined(call.args[1].forms) for call in watched.mock_calls]
-    return problem, values[0], torch.cat(arguments, 1), combined(objective)
+    z, read = torch.cat(arguments, 1), watched.call_args.args[3]
+    # The noise was found with these ranges for the residues that other units read.
+    assert holds(read, problem.residues(z)[:, : len(read.lower)], 1e-9)
+    return problem, values[0], z, combined(objective)
 
 
 def check_statements(problem, x, z, rows):

@@ -39,3 +39,13 @@ def test_the_radius_of_a_linear_model_is_approached_from_below():
         found = tm.certified_radius(net, x, norm, where, tolerance=1e-6, timeout=None, **choices)
         assert found.label == label and 0 < found.certified <= true
         assert found.certified > true * (1 - 1e-5) or not choices["effort"]
+
+
+def test_a_radius_ends_where_a_layer_leaves_its_domain():
+    """`√x` leads `−√x − 1` wherever there is a root."""
+    steps = ops.Sqrt(), ops.Dense(Constant(tensor([[1, -1]]))), ops.Shift(Constant(tensor([0, -1])))
+    for effort in range(3):
+        found = tm.certified_radius(
+            as_network(chain((1,), *steps)), [2.0], effort=effort, attack=False, timeout=None
+        )
+        assert 1.9 < found.certified <= 2

@@ -6,12 +6,14 @@ from fractions import Fraction
 
 import numpy as np
 from search.condensed_problems import HAIR
+from search.inequalities import excesses, random_inequality
 from search.small_problems import OPTIONS, tiny_networks
 from soundness.networks import as_network, chain, pick, samples, specimen, tensor
 from soundness.trials import box_property, short_round, short_search
 
 import tightmax as tm
 from tightmax import ops
+from tightmax.core.constant import Constant
 from tightmax.core.options import Deadline
 from tightmax.core.properties import Inequality
 from tightmax.search.problem import Problem, Progress
@@ -48,13 +50,21 @@ def test_only_a_real_bound_above_the_goal_settles_a_clause():
 
 
 def test_no_step_gives_a_clause_more_than_its_least_margin():
-    """No bound is enough, so every clause goes through every step, in batches of any size."""
+    """No bound is enough, so every clause goes through every step, in batches of any size.
+
+    The rows' least values are made alike, so that one row's bound is soon too high for another.
+    """
     gaps = []
     for rng, found, _ in tiny_networks(40):
         outputs = found.graph.evaluate(samples(rng, found.region, 2048))
+        level = outputs.std(0).min() * tensor(rng.random(3)) / 20 - outputs.amin(0)
+        graph, outputs = (
+            found.graph.then(ops.Shift(Constant(level)), (3,), "level"),
+            outputs + level,
+        )
         clauses = tuple(CLAUSES[c] for c in rng.permutation(len(CLAUSES))[:3])
         least = tensor([outputs[:, rows].amax(1).min() for rows in clauses])
-        problem = Problem(found.graph, found.region, clauses, enough=lambda _: math.inf)
+        problem = Problem(graph, found.region, clauses, enough=lambda _: math.inf)
         first = short_round(quick_units=2, only_if_monotone=True)
         rounds = first, short_round(), short_round(spelt=True)
         options = replace(OPTIONS, memory=pick(rng, (1.5, 1.5, 1e-5)))
@@ -92,3 +102,20 @@ def test_one_false_clause_among_true_ones_stops_a_proof():
         assert (certified <= tensor(margins) + HAIR).all() and result.margin == certified.min()
         proved += result.verdict == "proved"
     assert proved > 8
+
+
+def test_a_margin_behind_softmax_is_true_of_the_probabilities():
+    """The search works on logits. On a small box the margins that come back are nearly exact."""
+    gaps = []
+    for rng in map(np.random.default_rng, range(100)):
+        centre, radius = pick(rng, (1, 4)) * rng.normal(size=3), pick(rng, (1e-5, 1e-5, 0.1))
+        graph = chain((3,), pick(rng, (ops.Softmax(), ops.Softmax(), ops.LogSoftmax())))
+        region = tm.Box(centre - radius, centre + radius).input_set((3,))
+        clauses = [tuple(random_inequality(rng, 3) for _ in range(rows)) for rows in (1, 2)]
+        with short_search(short_round()):
+            spec = box_property(region, clauses)
+            result = tm.verify(as_network(graph), spec, attack=False, branch=False)
+        points = samples(rng, region, 64)
+        for clause, margin in zip(clauses, result.margins, strict=True):
+            gaps.append(float(excesses(clause, graph, points).amax(1).min()) - margin.certified)
+    assert min(gaps) >= -HAIR and np.quantile(gaps, 0.3) < 1e-4

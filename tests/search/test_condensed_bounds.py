@@ -6,15 +6,14 @@ import numpy as np
 import torch
 from search.condensed_problems import HAIR, States, holds, random_problems, random_states
 from soundness import exact
-from soundness.networks import ACTIVATIONS, NEED_POSITIVE, tensor
+from soundness.networks import ACTIVATIONS, NEED_POSITIVE, pick, tensor
 
 from tightmax import ops
 from tightmax.core.input_set import InputSet
 from tightmax.core.interval import Interval
 from tightmax.search.condensed import added, pieces, residue_range
-from tightmax.search.moments import choose_certificate
 from tightmax.search.monotone import fix_monotone_inputs
-from tightmax.search.semidefinite import NEVER, Lifted, certified_bound
+from tightmax.search.semidefinite import Certificate, Lifted, certified_bound
 from tightmax.search.unit_splitting import Lagrangian
 
 
@@ -30,6 +29,9 @@ def test_a_residue_stays_in_its_range():
         z = box.lower.lerp(box.upper, tensor(np.linspace(0, 1, 257))[:, None])
         residues, found = kind().evaluate(z) - base * z, residue_range(kind(), box, base)
         assert holds(found, residues)
+        for end in (box.lower, box.upper):
+            true = exact.evaluate(kind(), exact.exact(end)) - exact.exact(base) * exact.exact(end)
+            assert not exact.escapes(found, true)
         assert ((found.upper - found.lower) / (residues.amax(0) - residues.amin(0))).median() < 1.01
 
 
@@ -73,6 +75,10 @@ def test_the_scales_of_rounding_cover_the_terms():
 def test_leaving_out_fixed_inputs_changes_nothing():
     smaller = 0
     for rng, whole in random_problems(120, shape=(2, 2)):
+        if whole.region.balls is None and rng.random() < 0.5:  # some inputs move, but only just
+            lower, upper = whole.region.inner.lower, whole.region.inner.upper
+            box = Interval(lower, lower.lerp(upper, tensor(rng.choice([0, 1e-13, 1], (2, 2)))))
+            whole = replace(whole, region=InputSet(box, box))
         problem, expand = whole.without_fixed_inputs()
         smaller += problem.on_input.shape[1] < 4
         own = random_states(rng, problem, 256)
@@ -81,11 +87,11 @@ def test_leaving_out_fixed_inputs_changes_nothing():
         torch.testing.assert_close(own.units(), same.units(), rtol=0, atol=HAIR)
         torch.testing.assert_close(own.least_margin(), same.least_margin(), rtol=0, atol=HAIR)
         assert (problem.noise >= whole.noise).all() and holds(problem.ranges, own.units()[0])
-        box = problem.region.box
-        ends = expand(torch.stack([box.lower, box.upper]))
-        assert holds(
-            Interval(*ends), torch.stack([whole.region.inner.lower, whole.region.inner.upper])
+        moving = (
+            torch.stack([box.lower, box.upper])[:, box.lower < box.upper]
+            for box in (problem.region.box, whole.region.box)
         )
+        assert torch.equal(*moving)
     assert smaller > 10
 
 
@@ -110,8 +116,11 @@ def exactly(problem, x):
 
 def test_rounding_is_paid_for_where_large_terms_cancel():
     """The region is a point far out, or all but one, so that rounding is all that bounds lose."""
-    for rng, problem in random_problems(60, shape=(3,)):
-        far = tensor(1e6 * rng.normal(size=3))
+    for rng, problem in random_problems(80, shape=(3,)):
+        far, gain = tensor(pick(rng, (1, 1e6)) * rng.normal(size=3)), problem.gain.clone()
+        large = pick(rng, (0, 1e8))
+        gain[0, 0] += large
+        gain[0, -1] -= large
         box = Interval(far, torch.cat([far[:2], far[2:].nextafter(far[2:] + rng.integers(2))]))
         problem = replace(
             problem,
@@ -119,6 +128,7 @@ def test_rounding_is_paid_for_where_large_terms_cancel():
             stages=tuple(replace(stage, op=ops.Relu()) for stage in problem.stages),
             shift=tensor(rng.normal(size=problem.units)) - problem.on_input @ far,
             offset=-problem.slope @ far,
+            gain=gain,
             noise=0 * problem.noise,
             group=0 * problem.group,
         )
@@ -127,9 +137,15 @@ def test_rounding_is_paid_for_where_large_terms_cancel():
         smaller = problem.without_fixed_inputs()[0]
         assert not exact.escapes(problem.ranges, z)
         assert not exact.escapes(smaller.implied_ranges(), z)
+        moved = exact.dot(problem.slope, exact.exact(far * (box.lower == box.upper)))
+        assert smaller is problem or float(smaller.offset) <= float(problem.offset) + moved
+        lifted = Lifted.of(problem)
+        assert (abs(z - exact.exact(lifted.centre)) <= lifted.radius(lifted.matrix).numpy()).all()
         for form in (problem, smaller, fix_monotone_inputs(problem)):
             lagrangian, lifted = Lagrangian.of(form), Lifted.of(form)
             ranges = Interval(form.ranges.lower[None], form.ranges.upper[None])
             dual = lagrangian.dual(ranges, form.lines(ranges), lagrangian.start().double())
             assert row - 1e-4 < float(dual.bound) <= row
-            assert not certified_bound(lifted, choose_certificate(lifted, 3, NEVER)) > row
+            flat = (0 * part for part in (form.base, form.base, lifted.residue_centre))
+            choice = Certificate(*flat, tensor([]), tensor([0] * (int(lifted.ball.max()) + 1)))
+            assert row - 1e-4 < certified_bound(lifted, choice) <= row

@@ -6,11 +6,15 @@ import numpy as np
 import torch
 from search.condensed_problems import HAIR, check_statements, condensed_at, holds
 from search.small_problems import OPTIONS, tiny_networks
-from soundness.networks import pick, samples, tensor
+from soundness.networks import Builder, pick, samples, tensor
 from soundness.trials import random_positions
 
+import tightmax as tm
+from tightmax import ops
+from tightmax.core.constant import Constant
 from tightmax.core.options import Deadline
 from tightmax.engines.backward import lower_bounds, lower_plane
+from tightmax.engines.forward import Effort, enclose
 from tightmax.engines.tuning import narrowed, tuned_positions
 from tightmax.search import condensing
 
@@ -33,6 +37,24 @@ def test_a_condensed_problem_holds_at_true_inputs():
             gaps.append(float((rows - check_statements(*stated)).min()))
             noisy, grouped = noisy + (problem.noise.max() > 1e-3), grouped + problem.group.any()
     assert np.median(gaps) < 1e-6 and noisy > 20 and grouped > 20
+
+
+def test_a_unit_that_reads_others_through_a_closed_one():
+    """The closed unit's two lines have different slopes, and the noise takes the difference."""
+    linked, region = 0, tm.Box(-1, 1).input_set((1,))
+    for rng in map(np.random.default_rng, range(150)):
+        built = Builder(tensor(np.linspace(-1, 1, 257))[:, None])
+        for width in rng.integers(1, 3, 4):
+            weight = tensor(rng.normal(size=(built.shape(built.last)[0], width)))
+            z = built.add(ops.Dense(Constant(weight)), built.last)
+            kink = built.values[z].quantile(rng.uniform(0.2, 0.8), 0)
+            built.add(ops.Relu(), built.add(ops.Shift(Constant(-kink)), z))
+        enclosure = enclose(built.graph, region, OPTIONS, Effort(), Deadline())
+        objective = {built.last: tensor(rng.normal(size=(1, width)))}
+        if stated := condensed_at(built.values[0], enclosure, objective, {}, rng.integers(2, 6)):
+            check_statements(*stated)
+            linked += stated[0].on_residues.any() and stated[0].noise.max() > 1e-3
+    assert linked > 30
 
 
 def test_a_tuned_plane_is_just_below_its_row():

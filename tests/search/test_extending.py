@@ -7,26 +7,16 @@ from unittest import mock
 import numpy as np
 import torch
 from search.condensed_problems import HAIR
+from search.inequalities import excesses, matrix, random_form, random_inequality
 from soundness.networks import chain, pick, specimen, tensor
 
 from tightmax import ops
 from tightmax.core.constant import Constant
 from tightmax.core.graph import Graph
 from tightmax.core.interval import Interval
-from tightmax.core.properties import Inequality
 from tightmax.search import extending
 from tightmax.search.extending import Extension, split_head
 from tightmax.tasks.margins import Rows
-
-WEIGHTS = (Fraction(1), Fraction(-1), Fraction(5, 2), Fraction(-1, 3), Fraction(1, 10))
-
-
-def random_form(rng, size):
-    return {int(k): pick(rng, WEIGHTS) for k in rng.permutation(size)[: rng.integers(size + 1)]}
-
-
-def matrix(forms, size):
-    return tensor([[float(form.get(k, 0)) for form in forms] for k in range(size)])
 
 
 def test_a_number_that_is_no_float_carries_its_error():
@@ -91,25 +81,13 @@ def test_only_one_whole_softmax_is_split_off():
         assert split_head(graph) == (graph, None)
 
 
-def random_inequality(rng):
-    first, second = rng.permutation(3)[:2].tolist()
-    weight, bound = pick(rng, WEIGHTS), pick(rng, (0, 0, Fraction(3, 10), Fraction(-1, 5)))
-    outputs = pick(rng, (random_form(rng, 3), {first: weight, second: -weight}))
-    return Inequality(outputs, random_form(rng, 9) if rng.random() < 0.1 else {}, Fraction(bound))
-
-
 def test_a_row_is_above_zero_just_where_its_inequality_fails():
     changed = 0
     for rng in map(np.random.default_rng, range(120)):
         last = pick(rng, (None, ops.Softmax(), ops.Softmax(), ops.LogSoftmax()))
         graph, x = specimen(rng, (), last=last).graph, tensor(rng.normal(size=(512, 3, 3)))
-        stated = [random_inequality(rng) for _ in range(pick(rng, (1, 1, 3)))]
-        excess = (
-            graph.evaluate(x) @ matrix([row.outputs for row in stated], 3)
-            + x.flatten(1) @ matrix([row.inputs for row in stated], 9)
-            - tensor([float(row.bound) for row in stated])
-        )
-        rows = Rows.of(graph, stated)
+        stated = [random_inequality(rng, 9) for _ in range(pick(rng, (1, 1, 3)))]
+        rows, excess = Rows.of(graph, stated), excesses(stated, graph, x)
         torch.testing.assert_close(rows.direct.evaluate(x), excess, rtol=0, atol=HAIR)
         assert (rows.graph.evaluate(x).sign() == excess.sign()).all()
         changed += rows.graph is not rows.direct

@@ -11,11 +11,14 @@ from search.condensed_problems import HAIR, holds
 from search.small_problems import OPTIONS, PATIENCE, by_descent, by_enumeration, tiny_networks
 from soundness import exact
 from soundness.clock import after_batches
-from soundness.networks import pick, samples, specimen, tensor
+from soundness.networks import chain, pick, samples, specimen, tensor
 
+import tightmax as tm
+from tightmax import ops
 from tightmax.core.interval import Interval
 from tightmax.core.options import Deadline
 from tightmax.engines.backward import lower_bounds
+from tightmax.engines.forward import Effort, enclose
 from tightmax.search import input_splitting
 from tightmax.search.input_splitting import InputSplitting, suits
 from tightmax.search.problem import Problem, Progress
@@ -78,6 +81,12 @@ def test_a_plane_s_least_value_is_that_of_its_lowest_corner():
     true = (exact.exact(planes.slope) * exact.exact(corners)).sum(-1) + exact.exact(planes.offset)
     least = planes.least(boxes)
     assert not exact.escapes(Interval(least, least + 1e-12), true)
+
+
+def test_a_plane_that_overflows_bounds_nothing():
+    boxes, slope = Interval(tensor([[2, 2]]), tensor([[3, 3]])), tensor([[[1, -1]], [[1, 0]]])
+    planes = input_splitting._Planes(1e308 * slope, tensor([[0], [0]]))
+    assert (planes.least(boxes) == -math.inf).all()
 
 
 def test_a_box_sheds_only_points_that_settle_every_clause():
@@ -143,3 +152,23 @@ def test_every_input_keeps_a_box_with_a_bound_below_it():
         assert max(search.progress.certified) <= least + HAIR
         gaps.append((least - min(search.progress.certified)) / spread)
     assert np.median(gaps) < 0.01
+
+
+def identity_search(box, clauses):
+    graph, region = chain((2,), ops.Relu()), box.input_set((2,))
+    progress = Progress(Problem(graph, region, clauses, enough=lambda _: 5.0))
+    return progress, enclose(graph, region, OPTIONS, Effort(), Deadline())
+
+
+def test_a_box_that_cannot_be_split_keeps_its_bound():
+    progress, enclosure = identity_search(tm.Box(1, 1 + 2**-51), ((0,),))
+    search = InputSplitting(enclosure, progress, OPTIONS, Deadline())
+    search.run(after_batches(PATIENCE))
+    assert not search.frontier.size and 1 - HAIR < search.frontier.bound <= 1
+
+
+def test_a_settled_clause_takes_no_bound_from_the_others():
+    progress, enclosure = identity_search(tm.Box([6, 8], [7, 9]), ((0,), (1,)))
+    progress.certify(0, 5.5)
+    InputSplitting(enclosure, progress, OPTIONS, Deadline()).run(after_batches(PATIENCE))
+    assert 5.5 <= progress.certified[0] <= 6 and 5 < progress.certified[1] <= 8

@@ -52,6 +52,11 @@ def fixed_and_checked(rng, problem):
     )
     assert (moved.least_margin() <= states.least_margin() + HAIR)[true].all()
     assert holds(fixed.ranges, moved.units()[0][true])
+    # Proofs cover the outer box, whose ends may be a rounding beyond those of the samples.
+    whole = problem.region.box
+    assert all(
+        ((end == whole.lower) | (end == whole.upper)).all() for end in (box.lower, box.upper)
+    )
     return fixed
 
 

@@ -54,6 +54,14 @@ def random_member(rng, classes, size):
     return chain((2,), dense(2, 3), pick(rng, (ops.Relu, ops.Tanh))(), dense(3, classes), bias)
 
 
+def in_some_form(rng, logits):
+    """A network with these logits, and what it outputs. The last form hides its softmax."""
+    plain, hidden = (ops.Softmax(),), (ops.Softmax(), ops.Scale(Constant(tensor(1))))
+    heads = pick(rng, [()] * 6 + [plain, plain, hidden])
+    graph = chain(logits.input_shape, *(node.op for node in logits.nodes), *heads)
+    return as_network(graph), "probabilities" if heads else "logits"
+
+
 def gaps_to_the_worst(score, count):
     """Over ensembles of all sizes. Small radii leave a bound almost no room to be wrong in."""
     gaps = []
@@ -68,19 +76,20 @@ def gaps_to_the_worst(score, count):
         logs = logs.logsumexp(0) - np.log(len(graphs))
         errors = logs.exp() - torch.eye(classes)[label]
         worst = float((-logs[:, label] if score == "nll" else errors.square().sum(1)).max())
+        nets, kinds = zip(*(in_some_form(rng, graph) for graph in graphs), strict=True)
         with counted_branching(2):
-            found = worst_score(list(map(as_network, graphs)), ball, label, score, timeout=600)
+            found = worst_score(nets, ball, label, score, timeout=600, kinds=kinds)
         assert worst <= found.certified + 1e-14
         gaps.append((found.certified - worst) / (worst + 1e-9))
     return gaps
 
 
 def test_the_certified_log_likelihood_is_just_above_the_worst():
-    assert np.quantile(gaps_to_the_worst("nll", 40), 0.1) < 1e-5
+    assert np.quantile(gaps_to_the_worst("nll", 50), 0.1) < 1e-5
 
 
 def test_the_certified_brier_score_is_just_above_the_worst():
-    assert np.quantile(gaps_to_the_worst("brier", 40), 0.3) < 1e-5
+    assert np.quantile(gaps_to_the_worst("brier", 50), 0.3) < 1e-5
 
 
 @pytest.mark.parametrize("members", [1, 2])

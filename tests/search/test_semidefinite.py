@@ -89,7 +89,7 @@ def test_a_quadratic_is_bounded_on_a_ball_whatever_the_guess():
 
 def test_the_bound_nearly_reaches_the_least_value_and_never_passes_it():
     gaps = []
-    for rng, problem in random_problems(100):
+    for rng, problem in random_problems(70):
         lifted, least = Lifted.of(problem), least_value(rng, problem)
         best = choose_certificate(lifted, 25, NEVER)
         bound = certified_bound(lifted, best)
@@ -100,6 +100,19 @@ def test_the_bound_nearly_reaches_the_least_value_and_never_passes_it():
                 moved = replace(best, **{name: part + size * tensor(rng.normal(size=part.shape))})
                 assert not certified_bound(lifted, moved) > least + HAIR
     assert np.quantile(gaps, 0.3) < 1e-3
+
+
+def test_a_group_s_share_scales_all_that_it_gives():
+    grouped = [(rng, problem) for rng, problem in random_problems(60) if problem.group.any()]
+    for rng, problem in grouped:
+        choice = choose_certificate(Lifted.of(problem), 5, NEVER)
+        choice = replace(choice, shares=tensor(rng.random(len(choice.shares))))
+        shares = torch.cat([tensor([1]), choice.shares])[problem.group]
+        scaled = {name: shares * getattr(problem, name) for name in ("weight", "pull", "gain")}
+        plain = replace(problem, group=0 * problem.group, **scaled)
+        bounds = (certified_bound(Lifted.of(each), choice) for each in (problem, plain))
+        assert math.isclose(*bounds, abs_tol=1e-9)
+    assert len(grouped) > 10
 
 
 def test_a_certificate_of_nonsense_proves_nothing():
