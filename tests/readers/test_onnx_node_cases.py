@@ -11,7 +11,7 @@ from onnx.backend.test.loader import load_model_tests
 from readers.model_tools import evaluate, saved
 
 import tightmax as tm
-from tightmax.readers.onnx.support import OPSETS, operator_names
+from tightmax.readers.onnx.support import ON_CONSTANTS_ONLY, OPSETS, operator_names
 
 FLOATS = (TensorProto.FLOAT, TensorProto.FLOAT16, TensorProto.DOUBLE)
 # Documented limits, by the words of their messages. Any other refusal fails the test.
@@ -26,8 +26,7 @@ LIMITS = (
     "NaN or infinite",
 )
 # These act on constants only, so their cases run with every input fixed.
-ON_CONSTANTS = {"Ceil", "Cos", "Equal", "Floor", "Greater", "GreaterOrEqual", "IsInf", "IsNaN"}
-ON_CONSTANTS |= {"Less", "LessOrEqual", "Mod", "Range", "Round", "Sign", "Sin"}
+ON_CONSTANTS = ON_CONSTANTS_ONLY | {"Range"}
 # Their cases have sequences as inputs or outputs; test_onnx.py covers them.
 SEQUENCES = {"SequenceAt", "SplitToSequence"}
 # Their cases come so near the logarithm's pole that ranges are wide.

@@ -1,5 +1,6 @@
 """The same calls on a GPU. They are skipped without one."""
 
+import copy
 import math
 
 import numpy as np
@@ -7,6 +8,7 @@ import pytest
 import torch
 from soundness.trials import run_trial
 from tasks.images import around
+from torch import nn
 
 import tightmax as tm
 
@@ -40,6 +42,37 @@ def test_radii_agree_with_the_cpu(digits, norm):
     )
     assert ours.certified == pytest.approx(usual.certified, rel=0.05)
     assert ours.certified < ours.attacked < math.inf
+
+
+class Reader(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.words, self.mix = nn.Embedding(20, 16), nn.Conv1d(16, 16, 3, padding=1)
+        self.layer = nn.TransformerEncoderLayer(16, 2, 32, batch_first=True)
+        self.memory, self.head = nn.LSTM(16, 8, batch_first=True), nn.Linear(8, 3)
+
+    def forward(self, ids, padding):
+        x = self.layer(self.mix(self.words(ids).mT).mT, src_key_padding_mask=padding)
+        return self.head(self.memory(x * torch.ones(16, device=x.device))[0][:, 2])
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.bfloat16], ids=str)
+@pytest.mark.parametrize("precision", ["highest", "medium"])
+def test_a_module_on_the_gpu_reads_as_on_the_cpu(dtype, precision):
+    torch.manual_seed(0)
+    module = Reader().to(dtype)
+    example = torch.tensor([[5, 17, 2, 0]]), torch.tensor([[False, False, False, True]])
+    usual = tm.load(module, example)
+    region = tm.Ball(usual.example, 1e-4, math.inf)
+    torch.set_float32_matmul_precision(precision)
+    try:
+        net = tm.load(copy.deepcopy(module).to(DEVICE), tuple(x.to(DEVICE) for x in example))
+        found = tm.bounds(net, region, device=DEVICE)
+        assert torch.get_float32_matmul_precision() == precision
+    finally:
+        torch.set_float32_matmul_precision("highest")
+    expected = tm.bounds(usual, region)
+    assert np.allclose([found.lower, found.upper], [expected.lower, expected.upper], atol=1e-5)
 
 
 @pytest.mark.parametrize("score", ["nll", "brier"])
