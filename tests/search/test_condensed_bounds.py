@@ -146,6 +146,7 @@ def test_rounding_is_paid_for_where_large_terms_cancel():
             ranges = Interval(form.ranges.lower[None], form.ranges.upper[None])
             dual = lagrangian.dual(ranges, form.lines(ranges), lagrangian.start().double())
             assert row - 1e-4 < float(dual.bound) <= row
-            flat = (0 * part for part in (form.base, form.base, lifted.residue_centre))
-            choice = Certificate(*flat, tensor([]), tensor([0] * (int(lifted.ball.max()) + 1)))
+            flat, prices = 0 * form.base, 0 * lifted.residue_centre
+            # Without parabolas, the best weight of a variable is the size of its slope.
+            choice = Certificate(flat, flat, prices, tensor([]), lifted.linear_part(prices).abs())
             assert row - 1e-4 < certified_bound(lifted, choice) <= row

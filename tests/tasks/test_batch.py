@@ -13,9 +13,9 @@ import onnx
 import pytest
 from tiny_files import write_model, write_query
 
-from tightmax import readers
 from tightmax.core.options import Options
 from tightmax.errors import InputError
+from tightmax.readers.selection import Selection
 from tightmax.tasks.batch import execute
 from tightmax.tasks.batch.journal import open_journal, read_rows
 from tightmax.tasks.batch.sources import Source, network
@@ -166,23 +166,23 @@ def test_a_damaged_store_is_never_read_and_is_repaired(tmp_path, damage):
     copy = parcel.unpack(tmp_path / "store")
     (copy.path.parent / "weights").write_bytes(damage)
     with pytest.raises(InputError, match="external data changed"):
-        network(copy)
-    assert network(parcel.unpack(tmp_path / "store")).original(np.ones((1, 1))) == 2
+        network(copy, Selection())
+    assert network(parcel.unpack(tmp_path / "store"), Selection()).original(np.ones((1, 1))) == 2
 
 
 def test_a_change_that_is_undone_during_the_load_is_noticed_and_not_cached(tmp_path, monkeypatch):
-    source, load = Source.of(write_model(tmp_path / "m.onnx", 1, [[2]])), readers.load
+    source, load = Source.of(write_model(tmp_path / "m.onnx", 1, [[2]])), Selection.load
     os.utime(source.path, (0, 0))
 
-    def load_another(path, *arguments, **named):
-        net = load(write_model(path, 1, [[1]]), *arguments, **named)
+    def load_another(selection, path):
+        net = load(selection, write_model(path, 1, [[1]]))
         write_model(path, 1, [[2]])
         return net
 
     with monkeypatch.context() as patch, pytest.raises(InputError, match="changed during the run"):
-        patch.setattr(readers, "load", load_another)
-        network(source)
-    assert network(source).original(np.ones((1, 1))) == 2
+        patch.setattr(Selection, "load", load_another)
+        network(source, Selection())
+    assert network(source, Selection()).original(np.ones((1, 1))) == 2
 
 
 def test_no_verdict_is_filed_under_content_that_the_job_did_not_read(tmp_path, monkeypatch):

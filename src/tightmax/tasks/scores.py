@@ -181,11 +181,11 @@ def _mean_probabilities(members: Sequence[Classifier]) -> Graph:
 def _as_network(members: Sequence[Classifier]) -> Network:
     def mean(runs: list[Callable[[np.ndarray], np.ndarray]], x: np.ndarray) -> np.ndarray:
         outputs = (m.probabilities_of(run(x)) for m, run in zip(members, runs, strict=True))
-        return torch.stack(list(outputs)).mean(0).numpy()
+        return torch.stack(list(outputs)).mean(0).reshape(graph.output_shape).numpy()
 
-    nets = [member.net for member in members]
+    nets, graph = [member.net for member in members], _mean_probabilities(members)
     return Network(
-        _mean_probabilities(members),
+        graph,
         partial(mean, [net.original for net in nets]),
         min(net.dtype for net in nets),
         "the ensemble",
