@@ -2,8 +2,11 @@
 
 import contextlib
 import math
+import subprocess
+import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 from types import SimpleNamespace
 
 import numpy as np
@@ -183,6 +186,13 @@ def test_a_subnormal_weight_counts_while_torch_flushes():
     with SETTINGS["flushing"]():
         found = tm.bounds(tm.load(layer, torch.zeros(40_000)), tm.Box(1e37, 1e37), effort=0)
     assert found.lower[0] == pytest.approx(4000) == found.upper[0]
+
+
+def test_subnormal_constants_count_while_worker_threads_flush():
+    """Those keep the mode in which they started, so this needs a process of its own."""
+    script = Path(__file__).with_name("flushing_workers.py")
+    done = subprocess.run([sys.executable, script], capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
 
 
 def test_a_bfloat16_module_is_proved_and_refuted():

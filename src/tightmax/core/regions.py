@@ -12,18 +12,19 @@ from tightmax.core.graph import Shape
 from tightmax.core.input_set import Balls, InputSet
 from tightmax.core.interval import Interval
 from tightmax.core.rounding import round_down, round_up
-from tightmax.core.settings import standard_settings, widened
+from tightmax.core.settings import exact_subnormals
 from tightmax.errors import InputError
 
 # What a ball's norm runs over: one axis, the whole input (None), or whichever suits `where`.
 type Axis = int | Literal["auto"] | None
 
 
+@exact_subnormals()
 def as_numbers(values: Any, name: str, finite: bool = True) -> Tensor:
     """A float64 copy of a number, a list, an array or a tensor."""
     try:
         if isinstance(values, Tensor):
-            tensor = widened(values.cpu()).clone()
+            tensor = values.cpu().double().clone()
         else:
             tensor = torch.from_numpy(np.array(values, dtype=np.float64))
     except (TypeError, ValueError) as error:
@@ -54,7 +55,7 @@ class Box:
     upper: Any
     _ends: Interval = field(init=False, repr=False)
 
-    @standard_settings()
+    @exact_subnormals()
     def __post_init__(self) -> None:
         lower, upper = as_numbers(self.lower, "lower"), as_numbers(self.upper, "upper")
         if lower.dim() and upper.dim() and lower.shape != upper.shape:
@@ -90,7 +91,7 @@ class Ball:
     clip: tuple[Any, Any] | None = None
     _set: InputSet = field(init=False, repr=False)
 
-    @standard_settings()
+    @exact_subnormals()
     def __post_init__(self) -> None:
         x = torch.atleast_1d(as_numbers(self.x, "x"))
         radius = as_numbers(self.radius, "radius")

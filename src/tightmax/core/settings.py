@@ -6,9 +6,10 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
-import numpy as np
 import torch
-from torch import Tensor
+
+# torch gives each of its threads at least this many entries of a tensor.
+_GRAIN = 2**15
 
 
 @contextmanager
@@ -31,6 +32,25 @@ def standard_settings() -> Iterator[None]:
             undo.callback(torch.set_flush_denormal, True)
         undo.enter_context(_PROCESS_WIDE)
         yield
+
+
+@contextmanager
+def exact_subnormals() -> Iterator[None]:
+    """`standard_settings` for code that reads a user's numbers, and takes some results as exact.
+
+    Worker threads that started under `set_flush_denormal(True)` flush for good. Bounds allow for
+    that, but a test for zero cannot, so this thread then works alone.
+    """
+    with standard_settings(), ExitStack() as undo:
+        if (threads := torch.get_num_threads()) > 1 and _some_thread_flushes(threads):
+            torch.set_num_threads(1)
+            undo.callback(torch.set_num_threads, threads)
+        yield
+
+
+def _some_thread_flushes(threads: int) -> bool:
+    least = torch.ones(1, dtype=torch.int32).view(torch.float32).expand(threads * _GRAIN)
+    return not (least + least).view(torch.int32)[::_GRAIN].all()
 
 
 class _ProcessWide:
@@ -58,19 +78,3 @@ class _ProcessWide:
 
 
 _PROCESS_WIDE = _ProcessWide()
-
-
-def widened(x: Tensor) -> Tensor:
-    """`x.double()`, subnormal numbers included.
-
-    torch's worker threads flush those for good if they started under `set_flush_denormal(True)`,
-    so NumPy converts in this thread.
-    """
-    if x.dtype not in (torch.float32, torch.bfloat16) or not x.is_cpu:
-        return x.double()
-    exact = torch.from_numpy(np.array(x.detach().float().numpy(), dtype=np.float64))
-    if not (x.requires_grad and torch.is_grad_enabled()):
-        return exact
-    attached = x.double()
-    attached.data.copy_(exact)
-    return attached

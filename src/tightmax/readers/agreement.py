@@ -10,6 +10,7 @@ from torch import Tensor
 from tightmax import ops
 from tightmax.core.graph import Graph, Network
 from tightmax.core.input_set import InputSet
+from tightmax.core.settings import exact_subnormals
 from tightmax.errors import UnsupportedError
 
 # A difference counts as rounding up to this many times what simulated rounding causes. Kernels
@@ -90,6 +91,7 @@ def differences(network: Network, points: Tensor) -> Iterator[Difference]:
             yield found
 
 
+@exact_subnormals()
 @torch.no_grad()
 def _difference(network: Network, point: Tensor, theirs: Tensor) -> Difference | None:
     """Each output is judged alone, so that a large one hides nothing."""

@@ -9,8 +9,8 @@ import torch
 from torch import Tensor
 
 from tightmax.core.interval import Interval
-from tightmax.core.rounding import gamma
-from tightmax.core.settings import standard_settings
+from tightmax.core.rounding import FLOOR, gamma
+from tightmax.core.settings import exact_subnormals
 from tightmax.errors import InputError
 from tightmax.relaxations import er, lse
 from tightmax.relaxations.arrays import NORMAL32, Array, Kind, as_tensor, broadcast, refuse
@@ -52,7 +52,7 @@ class BoundingPlane:
     offset: Array
     side: int
 
-    @standard_settings()
+    @exact_subnormals()
     def __call__(self, x: Array) -> Array:
         """The plane at `x` (..., K), rounded away from softmax: (..., M)."""
         slope, offset = as_tensor(self.slope, "slope"), as_tensor(self.offset, "offset")
@@ -63,7 +63,7 @@ class BoundingPlane:
         slope, offset, point = (kind.take(t) for t in (slope, offset, point))
         # A masked score may be −inf. Its slope is 0, and it has no effect.
         point = torch.where(point.isfinite() | (slope != 0).any(-2), point, 0.0)
-        error = gamma(slope.shape[-1]) * (dot(slope.abs(), point.abs()) + offset.abs())
+        error = gamma(slope.shape[-1]) * (dot(slope.abs(), point.abs()) + offset.abs() + FLOOR)
         value = dot(slope, point) + offset + self.side * error.detach()
         return kind.give(kind.up(value) if self.side > 0 else kind.down(value))
 
@@ -75,7 +75,7 @@ class SoftmaxPlanes(NamedTuple):
     upper: BoundingPlane
 
 
-@standard_settings()
+@exact_subnormals()
 def softmax_interval(lower: Array, upper: Array, *, where: Array = None) -> SoftmaxBounds:
     """The exact range of each output of softmax over `lower ≤ x ≤ upper`, rounded outward.
 
@@ -86,7 +86,7 @@ def softmax_interval(lower: Array, upper: Array, *, where: Array = None) -> Soft
     return _give_bounds(probability_range(ranges), kind)
 
 
-@standard_settings()
+@exact_subnormals()
 def softmax_planes(
     lower: Array,
     upper: Array,
@@ -120,7 +120,7 @@ def softmax_planes(
     )
 
 
-@standard_settings()
+@exact_subnormals()
 def softmax_curves(
     x: Array, lower: Array, upper: Array, method: str = "lse", *, where: Array = None
 ) -> SoftmaxBounds:

@@ -8,7 +8,6 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from tightmax.core.settings import widened
 from tightmax.errors import InputError
 
 # A NumPy array or a torch tensor. Arguments may also be nested lists.
@@ -63,7 +62,7 @@ class Kind:
     def take(self, value: Tensor) -> Tensor:
         """To where the work is done. Apple's GPUs have no float64."""
         on_host = self.device is None or self.device.type == "mps"
-        return widened(value.to("cpu" if on_host else self.device))
+        return value.to("cpu" if on_host else self.device).double()
 
     def give(self, value: Tensor) -> Array:
         value = value.to(self.dtype).contiguous()

@@ -8,7 +8,6 @@ import torch
 from torch import Tensor
 
 from tightmax import ops
-from tightmax.core.settings import widened
 from tightmax.errors import InputError, UnsupportedError
 from tightmax.readers.builder import constants
 from tightmax.readers.builder.constants import apply, equals, parts, settle, weight
@@ -122,7 +121,7 @@ def total(x: Value, axes: Sequence[int], keep_axes: bool = True) -> Value:
         shape = shape_of(x)
         if (
             isinstance(x, Tensor)
-            and ((real := widened(x)) == real.round().clamp(-(2**26), 2**26)).all()
+            and ((real := x.double()) == real.round().clamp(-(2**26), 2**26)).all()
         ):
             x = real.sum(axis, keepdim=True)
         elif shape[axis] != 1:

@@ -12,7 +12,6 @@ from torch import Tensor
 from tightmax.core.constant import Constant
 from tightmax.core.graph import Shape
 from tightmax.core.rounding import LIBRARY_ULPS, TINY, UNIT, inflate
-from tightmax.core.settings import widened
 from tightmax.errors import UnsupportedError
 from tightmax.ops import Op, Sqrt
 from tightmax.readers.builder.values import (
@@ -27,7 +26,7 @@ from tightmax.readers.builder.values import (
 
 
 def lift(x: Fixed) -> Constant:
-    return x if isinstance(x, Constant) else Constant(widened(x))
+    return x if isinstance(x, Constant) else Constant(x.double())
 
 
 def weight(x: Fixed) -> Constant:
@@ -99,7 +98,7 @@ def multiply(left: Fixed, right: Fixed) -> Fixed:
 
 def divide(left: Fixed, right: Fixed) -> Fixed:
     if isinstance(left, Tensor) and isinstance(right, Tensor):
-        a, b = widened(left), widened(right)
+        a, b = left.double(), right.double()
         quotient = a / b
         clean = (is_short(quotient) & is_short(b) & (quotient * b == a)) | a.isinf() | b.isinf()
         clean |= b == 0
@@ -114,7 +113,7 @@ def divide(left: Fixed, right: Fixed) -> Fixed:
 
 def square_root(x: Fixed) -> Fixed:
     if isinstance(x, Tensor):
-        square = widened(x)
+        square = x.double()
         root = square.sqrt()
         if (is_short(root) & (root * root == square)).all():
             return root

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from tightmax.core.graph import Shape
-from tightmax.core.settings import standard_settings
+from tightmax.core.settings import exact_subnormals
 from tightmax.errors import InputError, UnsupportedError
 from tightmax.readers.agreement import check_load
 from tightmax.readers.builder.graphs import finish
@@ -32,7 +32,7 @@ from tightmax.readers.onnx.typed import Typed, torch_type
 _PASSING = ("Cast", "Flatten", "Identity", "Reshape", "Squeeze", "Transpose", "Unsqueeze")
 
 
-@standard_settings()
+@exact_subnormals()
 def load_file(
     file: PathLike,
     example_input: Any,

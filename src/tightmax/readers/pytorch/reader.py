@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from tightmax.core.settings import standard_settings
+from tightmax.core.settings import exact_subnormals
 from tightmax.errors import InputError, UnsupportedError
 from tightmax.readers.agreement import check_load
 from tightmax.readers.builder.graphs import finish
@@ -34,7 +34,7 @@ _NUMPY_TYPES: dict[torch.dtype, Any] = {
 }
 
 
-@standard_settings()
+@exact_subnormals()
 def load_module(
     module: Any,
     example_input: Any,
@@ -98,7 +98,7 @@ def load_module(
     return network
 
 
-@standard_settings()
+@exact_subnormals()
 def _replay(call: Call, name: str, earlier: int | None, output: str, x: Tensor) -> np.ndarray:
     """With `x` as the input `name`, or as its lookup that runs after `earlier` others."""
     tensors = {name: value.clone() for name, value in call.tensors.items()}
