@@ -5,7 +5,10 @@ import math
 import subprocess
 import sys
 import threading
+import weakref
+from collections import deque
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -36,24 +39,33 @@ def test_a_shared_layer_still_trains():
     assert weight.grad.any()
 
 
+CALLS = torch.zeros(())
+
+
 class Busy(nn.Module):
     """It keeps records, and reaches its layers in roundabout ways."""
 
     def __init__(self):
         super().__init__()
         self.layer, self.drop = nn.Linear(3, 3), nn.Dropout()
-        self.helper = SimpleNamespace(norm=nn.BatchNorm1d(3))
+        self.helper = SimpleNamespace(norm=nn.BatchNorm1d(3).eval(), peak=0)
         self.closure = lambda x: self.drop(self.layer(x))
         self.register_buffer("calls", torch.zeros(()))
-        self.seen, self.lock, self.attached = [], threading.Lock(), self.layer.weight * 2
+        self.seen, self.lock, self.attached = deque(), threading.Lock(), self.layer.weight * 2
         self.layer.register_forward_hook(self.record)
+        self.once = self.layer.register_forward_pre_hook(self.set_up)
+
+    def set_up(self, layer, inputs):
+        layer.bias.data.fill_(1)
+        self.once.remove()
 
     def record(self, layer, inputs, output):
         self.seen.append(output)
 
     def forward(self, x):
         self.calls += 1
-        self.last, self.noise = x, torch.rand(2)
+        CALLS.add_(1)
+        self.helper.peak, self.last, self.noise = x.max(), x, torch.rand(2)
         with self.lock:
             return self.helper.norm(self.closure(x))
 
@@ -63,11 +75,77 @@ def test_a_module_with_state_is_left_as_it_was():
     names, random = set(vars(module)), torch.get_rng_state()
     net = tm.load(module, X)
     assert torch.equal(torch.get_rng_state(), random)
-    assert (module.calls, module.seen, set(vars(module))) == (0, [], names)
-    assert module.drop.training and module.helper.norm.num_batches_tracked == 0
-    assert len(module.layer._forward_hooks) == 1 and not module.layer._forward_pre_hooks
-    module.eval(), module.helper.norm.eval()
-    torch.testing.assert_close(evaluate(net, X).float(), module(X))
+    tm.bounds(net, tm.Ball(X, 0.1))
+    assert (module.calls, CALLS, len(module.seen), module.helper.peak) == (0, 0, 0, 0)
+    assert set(vars(module)) == names and module.drop.training and (module.layer.bias < 1).all()
+    assert len(module.layer._forward_hooks) == len(module.layer._forward_pre_hooks) == 1
+    torch.testing.assert_close(evaluate(net, X).float(), module.eval()(X))
+
+
+class Merging(nn.Linear):
+    """As adapters do, it adds a correction to its weight when training ends."""
+
+    def train(self, mode=True):
+        if mode != self.training:
+            self.weight.data += -1 if mode else 1
+        return super().train(mode)
+
+
+def through_a_hook():
+    layer, features = nn.Linear(3, 3), {"hidden": X}
+    layer.register_forward_hook(lambda _, x, y: features.update(hidden=y))
+
+    class Features(nn.Sequential):
+        def forward(self, x):
+            super().forward(x)
+            return features["hidden"]
+
+    return Features(layer)
+
+
+def knowing(make_test):
+    """Its hook negates the output if it recognises the layer."""
+    layer = nn.Linear(3, 3)
+    is_known = make_test(layer)
+    layer.register_forward_hook(lambda found, x, y: -y if is_known(found) else y)
+    return nn.Sequential(layer)
+
+
+def compiled_with_a_hook():
+    module = torch.compile(nn.Linear(3, 3), backend="eager", fullgraph=True)
+    module.register_forward_hook(lambda _, x, y: -y)
+    return module
+
+
+def with_shared_memory():
+    whole = torch.zeros(1, 3)
+    tail = whole[:, 1:]
+    return Function(lambda x: (whole.zero_(), tail.copy_(x[:, :2]), whole * 2)[-1])
+
+
+ROUNDABOUT = {
+    "its own train": lambda: Merging(3, 3),
+    "features from a hook": through_a_hook,
+    "a set of layers": lambda: knowing(lambda layer: {layer}.__contains__),
+    "an id": lambda: knowing(lambda layer: partial(lambda key, x: id(x) == key, id(layer))),
+    "a weak reference": lambda: knowing(lambda layer: weakref.WeakSet([layer]).__contains__),
+    "compiled": compiled_with_a_hook,
+    "shared memory": with_shared_memory,
+    "vmap": lambda: Function(torch.vmap(nn.Linear(3, 3))),
+    "a conjugate": lambda: Function(lambda x: x * torch.tensor([1j, 2j, 3j]).conj().imag),
+    "cosines": lambda: Function(lambda x: torch.cosine_similarity(x, X)),
+    "a sample beside it": lambda: Function(lambda x: (x.softmax(1).multinomial(1), -x)[1]),
+}
+
+
+@pytest.mark.parametrize("name", ROUNDABOUT)
+def test_the_module_itself_is_read_and_replayed(name):
+    module, x = ROUNDABOUT[name](), 3 - 2 * X
+    net = tm.load(module, X)
+    found, replayed = evaluate(net, x).float(), torch.tensor(net.original(x.numpy()))
+    with torch.no_grad(), torch.compiler.set_stance("force_eager"):
+        expected = module.eval()(x)
+    torch.testing.assert_close((found, replayed), (expected, expected))
 
 
 def test_threads_load_at_once():

@@ -1,1 +1,1 @@
-"""The PyTorch reader, which records one run of a copy of the module."""
+"""The PyTorch reader, which records one run of the module."""

@@ -1,9 +1,10 @@
-"""Calls a private copy of a user's module."""
+"""Calls a user's module, and leaves it as it was."""
 
 import inspect
+import sys
 import threading
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from typing import Any
 
 import numpy as np
@@ -11,10 +12,12 @@ import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
+from tightmax.errors import InputError
 from tightmax.readers.loaded import as_tensor
-from tightmax.readers.pytorch.twin import Copier
+from tightmax.readers.pytorch.state import State
+from tightmax.readers.pytorch.twin import Twins
 
-# torch keeps a few flags of its tracing modes in globals, and a module may keep state of its own.
+# torch keeps a few flags of its modes in globals, and each run borrows the module's attributes.
 _RUNNING = threading.RLock()
 
 
@@ -25,12 +28,16 @@ class Call:
     """
 
     def __init__(self, module: nn.Module, example_input: Any) -> None:
-        copier = Copier()
-        self.model: nn.Module = copier(module)
+        if any(
+            nn.parameter.is_lazy(x) or x.is_meta for x in (*module.parameters(), *module.buffers())
+        ):
+            raise InputError("it has weights without values; initialise or load them first")
+        self.model, self.twins = module, Twins()
         self.by_name = isinstance(example_input, Mapping)
         arguments = self._arguments(example_input)
-        self.settings = copier({k: v for k, v in arguments.items() if not isinstance(v, Tensor)})
-        self.originals = copier.originals
+        self.settings = {k: v for k, v in arguments.items() if not isinstance(v, Tensor)}
+        with _RUNNING:
+            self._state = State(module, self.settings)
         self.draws_numbers = False  # at random, though no output may read them
         firsts: dict[int, str] = {}
         self.sources = {k: firsts.setdefault(id(v), k) for k, v in arguments.items()}
@@ -49,7 +56,8 @@ class Call:
                 and any(isinstance(x, Tensor) for x in example_input)
             )
             values = example_input if is_several else (_as_array(example_input),)
-            parameters = inspect.signature(self.model.forward).parameters.values()
+            uncompiled: Any = getattr(self.model, "_orig_mod", self.model)
+            parameters = inspect.signature(uncompiled.forward).parameters.values()
             names = [p.name for p in parameters if p.kind <= p.POSITIONAL_OR_KEYWORD]
             names += [f"input {position}" for position in range(len(names), len(values))]
             arguments = dict(zip(names, values, strict=False))
@@ -74,7 +82,8 @@ class Call:
     def __call__(self, tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
         """The outputs by name. The model may write to `tensors`."""
         arguments = self._filled(tensors)
-        result = self.model(**arguments) if self.by_name else self.model(*arguments.values())
+        with self.twins:
+            result = self.model(**arguments) if self.by_name else self.model(*arguments.values())
         if isinstance(result, tuple | list):
             fields = getattr(result, "_fields", map(str, range(len(result))))
             result = dict(zip(fields, result, strict=True))
@@ -84,14 +93,34 @@ class Call:
                 if isinstance(result, Tensor)
                 else getattr(result, "__dict__", {})
             )
-        return {name: value for name, value in result.items() if isinstance(value, Tensor)}
+        return {name: self.twins.of(x) for name, x in result.items() if isinstance(x, Tensor)}
+
+    @contextmanager
+    def running(self, device: torch.device) -> Iterator[None]:
+        """Around each call. Under any mode, such as `device`, attention takes no fast path."""
+        with _RUNNING, _uncompiled(), self._state.in_place(), torch.no_grad(), device:
+            yield
+
+    def end_training(self) -> None:
+        """With the layers' own `eval`, which may do more than set a flag."""
+        pending = [self.model]
+        while pending:
+            if not (layer := pending.pop()).training:
+                pending += layer.children()
+                continue
+            try:
+                with self.twins:
+                    layer.eval()
+            except NotImplementedError:  # an exported program has its mode built in
+                layer.training = False
+                pending += layer.children()
 
 
-@contextmanager
-def running(device: torch.device) -> Iterator[None]:
-    """Around each call. Under `torch.device`, as under any mode, attention takes no fast path."""
-    with _RUNNING, torch.no_grad(), device:
-        yield
+def _uncompiled() -> Any:
+    """To ask for that would import the compiler, which takes a second."""
+    if "torch._dynamo" in sys.modules:
+        return torch.compiler.set_stance("force_eager")
+    return nullcontext()
 
 
 def _as_array(value: Any) -> Tensor | np.ndarray:

@@ -12,7 +12,7 @@ from tightmax.errors import UnsupportedError
 from tightmax.readers.pytorch.memory import Memory
 from tightmax.readers.pytorch.steps import among
 
-DEPENDS_ON_VALUES = "its control flow or shapes depend on the values in a perturbed tensor"
+DEPENDS_ON_VALUES = "its control flow or shapes depend on perturbed or random values"
 
 _SHARING = (Tensor.numpy, Tensor.__array__, Tensor.__dlpack__)
 _COPYING = (Tensor.tolist, Tensor.__float__, Tensor.__int__, Tensor.__index__)
@@ -26,23 +26,23 @@ class Escapes(TorchFunctionMode):
         super().__init__()
         self._memory, self._refuse = memory, refuse
 
-    def _moves(self, value: Any) -> bool:
+    def _varies(self, value: Any) -> bool:
         with _disable_current_modes():
-            return any(self._memory.read(x).moves for x in among(value, Tensor))
+            return any(self._memory.read(x).varies for x in among(value, Tensor))
 
     def __torch_function__(
         self, func: Callable, types: Any, args: tuple = (), kwargs: dict | None = None
     ) -> Any:
         if func is Tensor.__deepcopy__:
             return args[0].clone()
-        if func in (Tensor.__repr__, Tensor.__format__) and self._moves(args[0]):
+        if func in (Tensor.__repr__, Tensor.__format__) and self._varies(args[0]):
             return "tensor(...)"
-        if func is Tensor.item and self._moves(args[0]):
+        if func is Tensor.item and self._varies(args[0]):
             return _UnknownNumber(self._refuse)
-        if func in (*_SHARING, *_COPYING) and self._moves(args[0]):
-            self._refuse("it takes a perturbed tensor's values out of torch")
-        if func in _FROM_LISTS and self._moves([x for x in args if not isinstance(x, Tensor)]):
-            self._refuse("it copies perturbed values from a list; torch.stack would keep them")
+        if func in (*_SHARING, *_COPYING) and self._varies(args[0]):
+            self._refuse("it takes a perturbed or random tensor's values out of torch")
+        if func in _FROM_LISTS and self._varies([x for x in args if not isinstance(x, Tensor)]):
+            self._refuse("it copies varying values from a list; torch.stack would keep them")
         if func in _SHARING:
             try:
                 self._memory.expose(args[0])

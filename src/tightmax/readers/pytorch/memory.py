@@ -1,7 +1,7 @@
 """Which step each tensor holds now, given that views share memory and operators write to it."""
 
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import torch
@@ -20,11 +20,16 @@ class Layout:
     shape: tuple[int, ...]
     strides: tuple[int, ...]
     offset: int
-    dtype: torch.dtype
+    kind: tuple[torch.dtype, bool, bool]  # a view may also conjugate or negate them
+
+    @property
+    def dtype(self) -> torch.dtype:
+        return self.kind[0]
 
     @classmethod
     def of(cls, x: Tensor) -> Layout:
-        return cls(tuple(x.shape), x.stride(), int(x.storage_offset()), x.dtype)
+        kind = x.dtype, x.is_conj(), x.is_neg()
+        return cls(tuple(x.shape), x.stride(), int(x.storage_offset()), kind)
 
     def view(self, storage: Tensor) -> Tensor:
         return storage.as_strided(self.shape, self.strides, self.offset)
@@ -38,12 +43,13 @@ class _Block:
     layout: Layout
     whole: Step
     views: dict[Layout, Step]  # those read since the last write
-    is_ours: bool  # and not of a tensor that the module only refers to, such as a global
+    is_ours: bool  # and not a tensor of the user's that has no twin
+    is_written: bool = False
     is_exposed: bool = False  # to NumPy, which writes unseen
 
     def positions(self, layout: Layout) -> Step | None:
         """The flat position in `whole` of each entry of a view, if all lie in it."""
-        if layout.dtype != self.layout.dtype:
+        if layout.kind != self.layout.kind:
             return None
         size = self.storage.nbytes() // layout.dtype.itemsize
         places, own = torch.full((size,), -1, device="cpu"), self.layout.shape
@@ -56,12 +62,11 @@ class _Block:
 class Memory:
     """The storages are the real ones, so a view is whatever torch made a view.
 
-    `originals` has the user's tensor for the `id` of each of the module's copied ones, and
     `derive` makes the step of an operator's call, given a tensor like its result.
     """
 
-    def __init__(self, originals: Mapping[int, Tensor], derive: Callable[..., Step]) -> None:
-        self._originals, self._derive = originals, derive
+    def __init__(self, derive: Callable[..., Step]) -> None:
+        self._derive = derive
         self._blocks: dict[int, _Block] = {}
 
     def _block(self, x: Tensor) -> _Block | None:
@@ -75,12 +80,19 @@ class Memory:
         block = self._blocks.setdefault(id(storage), _Block(storage, layout, step, {}, is_ours))
         return block.views.setdefault(layout, step)
 
+    def is_new(self, x: Tensor) -> bool:
+        """Whether `x` is an ordinary tensor whose memory the run has not yet seen."""
+        is_ordinary = x.layout == torch.strided and not x.is_nested and torch._C._has_storage(x)
+        return is_ordinary and self._block(x) is None
+
+    def adopt(self, twin: Tensor, original: Tensor) -> None:
+        """The step holds the original, so that gradients can reach it."""
+        if (block := self._block(twin)) is None or not block.is_written:
+            self.bind(twin, Step.of(original))
+
     def read(self, x: Tensor) -> Step:
         if x.layout != torch.strided or (block := self._block(x)) is None:
-            original = self._originals.get(id(x))
-            return self.bind(
-                x, Step.of(x.clone() if original is None else original), original is not None
-            )
+            return self.bind(x, Step.of(x.clone()), is_ours=False)
         layout = Layout.of(x)
         if block.is_exposed:
             return Step.of(x.clone())
@@ -96,7 +108,7 @@ class Memory:
     def check_writable(self, x: Tensor) -> None:
         self.read(x)
         if (block := self._block(x)) is not None and not block.is_ours:
-            raise UnsupportedError("it writes to a tensor that is no part of the module")
+            raise UnsupportedError("it writes to a tensor that cannot be copied first")
 
     def write(self, x: Tensor, step: Step) -> None:
         """An operator has put the value of `step` into `x`."""
@@ -114,7 +126,7 @@ class Memory:
             block.whole = self._derive(aten.put.default, [block.whole, index, step], {}, like)
         else:
             raise UnsupportedError("it writes to a tensor's memory as another tensor")
-        block.views = {block.layout: block.whole, layout: step}
+        block.views, block.is_written = {block.layout: block.whole, layout: step}, True
 
     def expose(self, x: Tensor) -> None:
         """From now on, the values of this constant may change without an operator."""

@@ -14,7 +14,7 @@ from tightmax.readers.builder.constants import lift
 from tightmax.readers.builder.values import Value, in_order, is_discrete, is_fixed, label
 from tightmax.readers.loaded import located, unsupported_operators
 from tightmax.readers.pytorch import rules
-from tightmax.readers.pytorch.steps import Step, among, replaced, writes
+from tightmax.readers.pytorch.steps import Step, among, may_draw, replaced, writes
 
 
 class Program:
@@ -53,7 +53,7 @@ class Program:
             value = self.values[source][position]
             if source in self.computed:
                 self.computed[step] = self.computed[source][position]
-        elif all(x in self.computed for x in step.inputs) and not _is_random(step):
+        elif all(x in self.computed for x in step.inputs) and not may_draw(step.operator):
             value = self._constant(step)
         else:
             value = self._lower(step)
@@ -121,12 +121,10 @@ def _name(step: Step) -> str:
     return step.layer or step.shown
 
 
-def _is_random(step: Step) -> bool:
-    return torch.Tag.nondeterministic_seeded in getattr(step.operator, "tags", ())
-
-
 def _lacks_a_rule(step: Step) -> bool:
     """Integers and booleans need none: they are constants, or have been refused already."""
     if step.operator in (None, operator.getitem) or rules.has_rule(step.operator):
         return False
-    return _is_random(step) or any(x.moves and x.dtypes[0].is_floating_point for x in step.inputs)
+    return may_draw(step.operator) or any(
+        x.moves and x.dtypes[0].is_floating_point for x in step.inputs
+    )

@@ -22,7 +22,7 @@ from tightmax.readers.loaded import (
     first_line,
     located,
 )
-from tightmax.readers.pytorch.calls import Call, ReplacedLookup, running
+from tightmax.readers.pytorch.calls import Call, ReplacedLookup
 from tightmax.readers.pytorch.program import Program
 from tightmax.readers.pytorch.tracer import Tracer
 
@@ -107,7 +107,7 @@ def _replay(call: Call, name: str, earlier: int | None, output: str, x: Tensor) 
         tensors[name].copy_(x)
     lookup = nullcontext() if earlier is None else ReplacedLookup(earlier, x)
     try:
-        with running(x.device), torch.random.fork_rng([], call.draws_numbers), lookup:
+        with call.running(x.device), torch.random.fork_rng([], call.draws_numbers), lookup:
             y = call(tensors)[output].detach().cpu()
     except Exception as error:  # The user's code can raise anything.
         raise InputError(f"the model does not run: {first_line(error)}") from error

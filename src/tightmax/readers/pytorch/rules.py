@@ -37,6 +37,7 @@ MOVES = {
 UNINITIALISED = {"empty", "empty_like", "empty_strided", "empty_permuted", "new_empty"}
 # These give Python a fact about a tensor that does not depend on its values.
 QUERIES = {"is_same_size", "is_pinned", "is_floating_point", "is_complex", "size", "numel", "dim"}
+QUERIES |= {"result_type"}
 
 
 def has_rule(function: Operator) -> bool:

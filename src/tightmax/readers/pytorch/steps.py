@@ -32,6 +32,11 @@ def writes(operator: Operator) -> list[Any]:
     return [x for x in operator._schema.arguments if x.alias_info and x.alias_info.is_write]
 
 
+def may_draw(operator: Operator) -> bool:
+    """Random numbers. Some do so only with certain arguments, as dropout does."""
+    return torch.Tag.nondeterministic_seeded in getattr(operator, "tags", ())
+
+
 def kind_of(operator: Operator) -> str:
     """`add` for `aten.add.Tensor` and `aten.add_.Tensor`. What is not from ATen keeps its name."""
     name = str(operator)
@@ -47,7 +52,8 @@ class Step:
 
     Without an operator, it is a `stored` tensor or else the perturbed input. `operator.getitem`
     picks one of several results. `shown` is the operator that the module called, of which this one
-    may be a part. A step `moves` if it is computed from the perturbed input.
+    may be a part. A step `moves` if it is computed from the perturbed input, and `is_drawn` if
+    from random numbers.
     """
 
     operator: Operator = None
@@ -58,15 +64,21 @@ class Step:
     dtypes: tuple[torch.dtype, ...] = ()
     layer: str = ""
     shown: str = ""
+    is_drawn: bool = False
 
     def __post_init__(self) -> None:
         self.inputs: list[Step] = among((self.args, self.kwargs), Step)
         is_source = self.operator is None and self.stored is None
         self.moves: bool = is_source or any(step.moves for step in self.inputs)
+        self.is_drawn |= any(step.is_drawn for step in self.inputs)
 
     @classmethod
     def of(cls, x: Tensor) -> Step:
         return cls(stored=x, shapes=(tuple(x.shape),), dtypes=(x.dtype,))
+
+    @property
+    def varies(self) -> bool:
+        return self.moves or self.is_drawn
 
     @property
     def kind(self) -> str:

@@ -2,10 +2,13 @@
 
 import math
 import operator
-from collections.abc import Callable, Iterator, Mapping
+import sys
+import traceback
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from functools import cache
 from numbers import Number
+from types import FrameType
 from typing import Any, NoReturn
 
 import torch
@@ -15,14 +18,23 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from tightmax.errors import InputError, UnsupportedError
 from tightmax.readers.loaded import first_line
 from tightmax.readers.pytorch import rules
-from tightmax.readers.pytorch.calls import Call, running
+from tightmax.readers.pytorch.calls import Call
 from tightmax.readers.pytorch.escapes import DEPENDS_ON_VALUES, Escapes
 from tightmax.readers.pytorch.memory import Memory
-from tightmax.readers.pytorch.steps import Operator, Step, among, kind_of, replaced, writes
+from tightmax.readers.pytorch.steps import (
+    Operator,
+    Step,
+    among,
+    kind_of,
+    may_draw,
+    replaced,
+    writes,
+)
 from tightmax.simplex.scores import being_read
 
 # Token ids may pass through these on their way to the embedding table.
 _PASSING = {*rules.RESHAPES, *rules.CASTS, "permute", "slice", "t", "transpose", "numpy_T"}
+_CALLING = nn.Module._call_impl.__code__
 
 
 class Tracer(TorchDispatchMode):
@@ -37,11 +49,13 @@ class Tracer(TorchDispatchMode):
     def __init__(self, call: Call, name: str) -> None:
         super().__init__()
         self.call, self.name = call, name
-        self.memory = Memory(call.originals, self._step)
+        self.memory = Memory(self._step)
         self.example = Step.of(call.tensors[name])
         self.source: Step | None = None
         self.earlier: int | None = None
-        self._layers: list[tuple[str, nn.Module]] = [("", call.model)]
+        self._names = {
+            id(layer): name.replace("_orig_mod.", "") for name, layer in call.model.named_modules()
+        }
         self._shown = ""
         self._refusal: InputError | None = None
 
@@ -60,10 +74,12 @@ class Tracer(TorchDispatchMode):
             self.earlier = 0
         try:
             with self._recording(tensors[self.name].device):
+                self.call.end_training()
                 outputs = self.call(tensors)
         except Exception as error:  # The user's code can raise anything.
+            frames = reversed(list(traceback.walk_tb(error.__traceback__)))
             raise self._refusal or InputError(
-                f"{self._place()} does not run: {first_line(error)}"
+                f"{self._place(frames)} does not run: {first_line(error)}"
             ) from error
         if self._refusal:  # the module caught it
             raise self._refusal
@@ -72,27 +88,27 @@ class Tracer(TorchDispatchMode):
     @contextmanager
     def _recording(self, device: torch.device) -> Iterator[None]:
         with ExitStack() as undo:
-            for name, layer in self.call.model.named_modules():
-                undo.enter_context(layer.register_forward_pre_hook(self._entering(name)))
-                undo.enter_context(layer.register_forward_hook(self._leave))
+            self.call.twins.memory = self.memory
+            undo.callback(setattr, self.call.twins, "memory", None)
             undo.callback(being_read.reset, being_read.set(True))
             # Below autograd, whole layers arrive, and not the operators that they are made of.
             with (
-                running(device),
+                self.call.running(device),
                 torch._C._AutoDispatchBelowAutograd(),
                 Escapes(self.memory, self.refuse),
                 self,
             ):
                 yield
 
-    def _entering(self, name: str) -> Callable[..., None]:
-        return lambda layer, _: self._layers.append((name, layer))
+    def _layer(self, frames: Iterable[tuple[FrameType, int]] = ()) -> tuple[str, nn.Module]:
+        """The innermost one that is being called. Hooks to track that would change the module."""
+        for frame, _ in frames or traceback.walk_stack(sys._getframe()):
+            if frame.f_code is _CALLING and id(layer := frame.f_locals["self"]) in self._names:
+                return self._names[id(layer)], layer
+        return "", self.call.model
 
-    def _leave(self, *_: Any) -> None:
-        self._layers.pop()
-
-    def _place(self) -> str:
-        name, layer = self._layers[-1]
+    def _place(self, frames: Iterable[tuple[FrameType, int]] = ()) -> str:
+        name, layer = self._layer(frames)
         return f"{f'layer {name!r}' if name else 'the model'} ({type(layer).__name__})"
 
     def refuse(self, cause: str) -> NoReturn:
@@ -109,7 +125,8 @@ class Tracer(TorchDispatchMode):
         results = among(result, Tensor)
         shapes, dtypes = tuple(tuple(x.shape) for x in results), tuple(x.dtype for x in results)
         shown = self._shown or kind_of(function)
-        return Step(function, args, kwargs, None, shapes, dtypes, self._layers[-1][0], shown)
+        is_drawn = may_draw(function) and not rules.has_rule(function)
+        return Step(function, args, kwargs, None, shapes, dtypes, self._layer()[0], shown, is_drawn)
 
     def __torch_dispatch__(
         self, func: Operator, types: Any, args: tuple = (), kwargs: dict | None = None
@@ -134,8 +151,10 @@ class Tracer(TorchDispatchMode):
             return function(*args, **kwargs)
         targets = self._targets(function, args, kwargs)
         operands, options = self._operands(kind, args, kwargs)
-        moving = [x for x in among((operands, options), Step) if x.moves]
-        if moving and _reveals_values(function, operands):
+        inputs = among((operands, options), Step)
+        moving = [x for x in inputs if x.moves]
+        varies = any(x.varies for x in inputs)
+        if varies and _reveals_values(function, operands):
             raise UnsupportedError(DEPENDS_ON_VALUES)
         parts = None
         if any(x.dtypes[0].is_floating_point for x in moving) and not rules.has_rule(function):
@@ -143,8 +162,13 @@ class Tracer(TorchDispatchMode):
             if targets and parts is not None:
                 return parts
         # The operator itself runs too, since only its own result has the right views and strides.
-        result = self._call(function, args, kwargs)
-        if moving and among(result, Number):
+        try:
+            result = self._call(function, args, kwargs)
+        except RuntimeError:
+            if targets or not moving:
+                raise
+            result = _blank_result(function, args, kwargs)
+        if varies and among(result, Number):
             raise UnsupportedError(DEPENDS_ON_VALUES)
         if parts is None:
             self._assign(function, operands, options, result, targets)
@@ -157,7 +181,7 @@ class Tracer(TorchDispatchMode):
 
     def _call(self, function: Operator, args: tuple, kwargs: dict) -> Any:
         """It leaves the user's random numbers where they were."""
-        if torch.Tag.nondeterministic_seeded not in function.tags:
+        if not may_draw(function):
             return function(*args, **kwargs)
         state, result = torch.get_rng_state(), function(*args, **kwargs)
         if not torch.equal(state, torch.get_rng_state()):
@@ -229,12 +253,24 @@ def _decompositions() -> Mapping[Operator, Callable[..., Any]]:
     return torch.export.default_decompositions()
 
 
+def _blank_result(function: Operator, args: tuple, kwargs: dict) -> Any:
+    """For an operator that rejects NaN, such as a check, a loss or a sampler beside the output."""
+    device = among((args, kwargs), Tensor)[0].device
+    shaped, named = replaced((args, kwargs), Tensor, lambda x: x.to("meta"))
+
+    def filled(x: Tensor) -> Tensor:
+        return torch.full_like(x, math.nan if x.is_floating_point() else 0, device=device)
+
+    result = replaced(function(*shaped, **named), Tensor, filled)
+    return tuple(result) if len(function._schema.returns) > 1 else result
+
+
 def _reveals_values(function: Operator, operands: list) -> bool:
     """Whether the shape of the result depends on values, which Python could then read."""
     if kind_of(function) == "index":
         masks = (torch.bool, torch.uint8)
-        return any(x.moves and x.dtypes[0] in masks for x in among(operands[1], Step))
+        return any(x.varies and x.dtypes[0] in masks for x in among(operands[1], Step))
     if kind_of(function) == "repeat_interleave":
-        return isinstance(operands[-1], Step) and operands[-1].moves
+        return isinstance(operands[-1], Step) and operands[-1].varies
     is_nonzero = function is torch.ops.aten.where.default
     return is_nonzero or torch.Tag.dynamic_output_shape in function.tags
