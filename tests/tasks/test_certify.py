@@ -105,16 +105,18 @@ def test_clean_accuracy_is_that_of_the_original(tmp_path):
 
 @pytest.mark.parametrize("score", ["accuracy", "nll"])
 def test_format_1_rows_resume_unless_softmax_was_applied_twice(tmp_path, score, failures):
-    def stored_for(*layers):
+    def stored_for(*layers, clip=None):
         models = [write_model(tmp_path / f"{n}.onnx", 2, *layers) for n in "ab"]
         digests = [hashlib.sha256(path.read_bytes()).hexdigest() for path in models]
-        setting = (0.1, math.inf, None, score, 10.0), (None, True, True), digests
+        setting = (0.1, math.inf, clip, score, 10.0), (None, True, True), digests
         key = key_of(setting, 0, 0, hashlib.sha256(X[0].tobytes()).hexdigest())
         header = "index,label,certified,attacked,clean,seconds,error,key,tightmax,format"
         (tmp_path / "out.csv").write_text(f"{header}\n0,0,1.0,1.0,1.0,7.0,,{key},0.1.0,1\n")
-        return tm.certify(models, (X[:1], Y[:1]), 0.1, score=score, out=tmp_path / "out.csv")
+        data, out = (X[:1], Y[:1]), tmp_path / "out.csv"
+        return tm.certify(models, data, 0.1, clip=clip, score=score, out=out)
 
     assert stored_for(np.eye(2)).items[0].seconds == 7
+    assert stored_for(np.eye(2), clip=(-math.inf, math.inf)).items[0].seconds == 7
     assert stored_for(np.eye(2), "Softmax").items[0].seconds == 7
     with pytest.raises(tm.InputError, match="other inputs"):
         stored_for("LogSoftmax", "Exp")
@@ -138,8 +140,11 @@ PIXELS = np.random.default_rng(0).integers(0, 200, size=(2, 8, 8))
         PIXELS // 12,
         torch.tensor(PIXELS, dtype=torch.float32, requires_grad=True),
         [[0, 255, 3], [7, 0, 0]],
+        PIXELS.reshape(2, 64).astype(np.uint8) // 4,
+        PIXELS.astype(np.uint16) * 16,
+        PIXELS * 1.03 - 3,
     ],
-    ids=["uint8", "flat", "resized", "dark", "tensor", "tiny"],
+    ids=["uint8", "flat", "resized", "dark", "tensor", "tiny", "dim bytes", "12 bits", "ringing"],
 )
 def test_unscaled_pixels_stop_the_run(model, x, clip):
     with pytest.raises(tm.InputError, match=r"look like unscaled pixels.*--clip 0 255"):

@@ -34,6 +34,7 @@ DOUBTFUL = {
     "sigmoids": torch.sigmoid,
     "part": lambda x: x.softmax(1)[:, :2],
     "log part": lambda x: x.log_softmax(1)[:, :2],
+    "ordinal": lambda x: (x[:, :1] + torch.arange(3)).sigmoid() @ torch.eye(3).diff(dim=1),
     "percentages": lambda x: 100 * x.softmax(1),
     "only near the data": lambda x: torch.cat([x[:, 2:], 1 - x[:, 2:]], 1),
 }

@@ -9,7 +9,7 @@ import pytest
 import torch
 from onnx import TensorProto
 from readers.model_tools import Function, node, onnx_model, saved
-from tiny_files import query
+from tiny_files import query, write_model, write_query
 
 import tightmax as tm
 from tightmax.cli import main
@@ -201,6 +201,18 @@ def test_the_reason_has_the_lowest_margin_of_any_attack():
 
     result = tm.verify(tm.load(Function(scores), torch.zeros(1)), tm.Box(-1, 1), 0, branch=False)
     assert "against class 1" in result.reason and result.reason.endswith("no lower than 1.")
+
+
+def test_a_first_release_row_about_one_of_several_outputs_is_decided_again(ask, tmp_path):
+    ask(None)
+    single = write_model(tmp_path / "single.onnx", 1, [[2]])
+    other = write_query(tmp_path / "other.vnnlib", [(0, 1)], 1, "(assert (>= Y_0 1))")
+    listed = [Instance(str(ask.model), str(ask.query), 60), Instance(str(single), str(other), 60)]
+    run_instances(listed, out := tmp_path / "out.csv", jobs=1)
+    stored = out.read_text().replace(",sat,", ",unsat,")  # so that a kept row shows
+    for release, expected in ((tm.__version__, "unsat"), ("0.1.0", "sat")):
+        out.write_text(stored.replace(f",{tm.__version__},", f",{release},"))
+        assert [row.verdict for row in run_instances(listed, out, jobs=1)] == [expected, "unsat"]
 
 
 def test_batches_and_radii_take_an_output(ask, tmp_path, capsys):

@@ -34,26 +34,25 @@ class Table:
     path: PathLike
     lines: list[str]
     delimiter: str
+    comment: str  # the last one above the rows, without its mark
 
     @classmethod
-    def read(cls, path: PathLike, header_in_comment: bool = False) -> Table:
-        """`header_in_comment` takes a first line such as `# a,b,label`, as numpy.savetxt writes."""
+    def read(cls, path: PathLike) -> Table:
         text = read_text(path, MAX_TABLE_BYTES)
         if text.count("\n") > MAX_LINES:
             raise InputError(f"{path}: the table is over the limit of {MAX_LINES:,} lines")
-        lines, top = without_comments(text.split("\n")), text.partition("\n")[0]
+        lines = without_comments(written := text.split("\n"))
         for number, line in enumerate(lines, start=1):
             if len(line) > MAX_LINE_BYTES:
                 cause = f"the line is over the limit of {MAX_LINE_BYTES // MEGABYTE} MB"
                 raise InputError(f"{path}, line {number}: {cause}")
         last = next((line.strip() for line in reversed(lines) if line.strip(" \t;,")), "")
         delimiter = next((mark for mark in "\t;," if mark in last), ",")
-        fits = header_in_comment and not lines[0] and top.count(delimiter) == last.count(delimiter)
-        if fits and re.search(r"\b[^\W\d]", top):  # with no word, it is a row that was left out
-            lines[0] = top.removeprefix("#")
         if sum(line.count(delimiter) + 1 for line in lines) > MAX_CELLS:
             raise InputError(f"{path}: the table is over the limit of {MAX_CELLS:,} cells")
-        return cls(path, lines, delimiter)
+        top = next((number for number, line in enumerate(lines) if line.strip()), 0)
+        comment = "\n".join(written[:top]).strip().rpartition("\n")[2].lstrip("# ")
+        return cls(path, lines, delimiter, comment)
 
     def first_row(self) -> Row:
         if not (first := next(self._split(), None)):

@@ -66,7 +66,10 @@ def read_data(path: PathLike, label_column: str | None = None) -> tuple[np.ndarr
 
 def check_data(x: Any, y: Any, source: str) -> tuple[np.ndarray, np.ndarray]:
     """Finite inputs, and one class number for each."""
-    x, y = (np.asarray(v.detach().cpu() if hasattr(v, "detach") else v) for v in (x, y))
+    try:
+        x, y = (np.asarray(v.detach().cpu() if hasattr(v, "detach") else v) for v in (x, y))
+    except (TypeError, ValueError) as error:
+        raise InputError(f"{source}: x and y must be arrays of numbers ({error})") from None
     for name, values in (("x", x), ("y", y)):
         if values.dtype.kind not in "biuf" or not values.ndim or not values.size:
             found = f"{values.dtype} of shape {list(values.shape)}"
@@ -80,7 +83,7 @@ def check_data(x: Any, y: Any, source: str) -> tuple[np.ndarray, np.ndarray]:
     if not (valid := _is_label(y)).all():
         index = valid.argmin()
         raise InputError(f"{source}: input {index} has the label {y[index]}, not a class number")
-    return x if x.dtype.kind == "f" else x.astype(np.float64), y.astype(np.int64)
+    return x, y.astype(np.int64)
 
 
 def _is_label(values: np.ndarray) -> np.ndarray:
@@ -99,7 +102,7 @@ def _read_npz(path: PathLike) -> tuple[np.ndarray, np.ndarray]:
             _check_size(path, sizes["x.npy"] + sizes["y.npy"])
             read = np.lib.format.read_array
             x, y = (read(archive.open(f"{name}.npy"), allow_pickle=False) for name in "xy")
-            # Whole numbers become float64.
+            # Whole numbers will become float64.
             _check_size(path, (x.nbytes if x.dtype.kind == "f" else 8 * x.size) + 8 * y.size)
             return x, y
     except InputError:
@@ -115,18 +118,26 @@ def _check_size(path: PathLike, size: int) -> None:
 
 
 def _read_csv(path: PathLike, label_column: str | None) -> tuple[np.ndarray, np.ndarray]:
-    text = Table.read(path, header_in_comment=True)
+    text, wanted = Table.read(path), (label_column or "").lower()
     start, first = text.first_row()
-    header, wanted = [cell.lower() for cell in first], (label_column or "").lower()
-    named = wanted and wanted in header and (_counts_columns(first) or not is_number(wanted))
-    if any(map(is_number, header)) and header[0] and not (named or {*LABEL_NAMES} & {*header}):
-        header = []
-    lines, table = text.numbers(start + bool(header), len(first))
-    if not lines or len(first) < 2:
+    header, above = (
+        [cell.strip().lower() for cell in cells]
+        for cells in (first, text.comment.split(text.delimiter))
+    )
+    if has_header := _is_header(header, wanted):
+        start += 1
+    elif len(above) == len(header) and _is_header(above, wanted):  # as numpy.savetxt writes it
+        header, has_header = above, True
+    lines, table = text.numbers(start, len(header))
+    if not lines or len(header) < 2:
         raise InputError(f"{path}: expected rows that each hold a label and an input's values")
-    if not header and _counts_columns(first):
-        cause = "this could be an input, or a header of column numbers as pandas writes"
-        raise InputError(f"{path}, line {start}: {cause}; use a header that names the label")
+    if not has_header and _starts_with_column_numbers(table):
+        if wanted not in header or len(lines) < 2:
+            cause = "this could be an input, or a header of column numbers as pandas writes"
+            raise InputError(f"{path}, line {start}: {cause}; use a header that names the label")
+        lines, table = lines[1:], table[1:]
+    elif not has_header:
+        header = []
     if header[:1] in ([""], ["unnamed: 0"]):  # the row numbers that pandas and R write
         header, table = header[1:], table[:, 1:]
     column = _label_index(path, header, table, wanted)
@@ -137,15 +148,23 @@ def _read_csv(path: PathLike, label_column: str | None) -> tuple[np.ndarray, np.
     return inputs, table[:, column]
 
 
-def _counts_columns(cells: list[str]) -> bool:
-    """0, 1, 2 or 1, 2, 3, or a longer count beside the 0 that heads a joined column of labels."""
-    count = list(map(str, range(len(cells) + 1)))
-    joined = len(cells) > 3 and cells in (["0", *count[:-2]], [*count[:-2], "0"])
-    return joined or cells in (count[:-1], count[1:])
+def _is_header(cells: list[str], wanted: str) -> bool:
+    words = {cell for cell in cells if not is_number(cell)}
+    return words >= {*cells} or not cells[0] or bool(words & {*LABEL_NAMES, wanted} - {""})
+
+
+def _starts_with_column_numbers(table: np.ndarray) -> bool:
+    """A count, or one that is shuffled, has a gap or joins a column 0, above unlike rows."""
+    width, rows = table.shape[1], table[:9]
+    fits = np.isin(rows, range(width + 1)).all(axis=1)
+    stands_out = (
+        (width > 3 or len(rows) > 5) and len({*rows[0]}) >= width - 1 and not fits[1:].any()
+    )
+    return fits[0] and (stands_out or (np.diff(rows[0]) == 1).all())
 
 
 def _label_index(path: PathLike, header: list[str], table: np.ndarray, wanted: str) -> int:
-    is_coordinate = "x" in header and len(header) > 2
+    is_coordinate = len(header) > 2 and ("y" in header[1:-1] or "x" in header or "z" in header)
     names = [wanted] if wanted else [n for n in LABEL_NAMES if n != "y" or not is_coordinate]
     if len(named := [name for name in header if name in names]) == 1:
         return header.index(named[0])

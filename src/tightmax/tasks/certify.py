@@ -132,6 +132,7 @@ def certify(
     asked = float(eps), float(norm), limits, score, float(timeout)
     question = _Question(*asked, Options(**options), name, int(y.max()), Selection(output))
     check_scale(x, clip, name)
+    x = x if x.dtype.kind == "f" else x.astype(np.float64)
     _check(question, x)
     members: list[Any] = list(models) if isinstance(models, list | tuple) else [models]
     stated = _stated_kinds(outputs, len(members))
@@ -143,7 +144,7 @@ def certify(
     nets = cache(partial(_networks, sources or members, question, x[0]))
 
     method = question.options.softmax, question.options.attack, question.options.branch
-    setting: tuple[object, ...] = asked, method, [source.digest for source in sources]
+    setting: tuple[object, ...] = method, [source.digest for source in sources]
     setting += () if output is None else (str(output),)
     if score != "accuracy" or len(members) > 1:
         from tightmax.tasks.outputs import kind_by_last_layer, kind_of
@@ -152,10 +153,10 @@ def certify(
         question = replace(question, kinds=kinds)
         if kinds != tuple(map(kind_by_last_layer, nets())):  # which the digests already fix
             setting += (kinds,)
-    indices = {
-        key_of(setting, index, int(y[index]), hashlib.sha256(row.tobytes()).hexdigest()): index
-        for index, row in enumerate(x)
-    }
+    indices = {key: index for index, key in enumerate(_keys((asked, *setting), x, y))}
+    # Release 0.1.0 filed an unlimited `clip` apart from none.
+    as_typed = (*asked[:2], clip, *asked[3:]), *setting
+    renamed = dict(zip(_keys(as_typed, x, y), indices, strict=True)) if clip != limits else {}
 
     def outcomes_of(left: dict[str, int]) -> Outcomes:
         samples = {key: (question, i, x[i], int(y[i])) for key, i in left.items()}
@@ -169,7 +170,9 @@ def certify(
         }
         return execute(work, jobs, scheduler, question.options)
 
-    with open_journal(out, Item, list(indices), _failed, overwrite) as log:
+    with open_journal(
+        out, Item, list(indices), _failed, overwrite, lambda key, _: renamed.get(key, key)
+    ) as log:
         progress(len(log.rows), len(x))
         left = {key: index for key, index in indices.items() if key not in log.rows}
         if not left:
@@ -182,6 +185,11 @@ def certify(
                 if out is None and _failed(log.rows[key]):
                     break  # nothing would keep the rest
     return _summary(score, tuple(log.rows[key] for key in indices if key in log.rows), out)
+
+
+def _keys(setting: tuple[object, ...], x: np.ndarray, y: np.ndarray) -> list[str]:
+    digests = (hashlib.sha256(row.tobytes()).hexdigest() for row in x)
+    return [key_of(setting, index, int(y[index]), digest) for index, digest in enumerate(digests)]
 
 
 def _stated_kinds(outputs: str | Sequence[str] | None, models: int) -> list[str | None]:

@@ -78,7 +78,9 @@ def kind_of(net: Network, data: np.ndarray, stated: str | None = None) -> str:
     if _sum_to_one(seen, ROUGHLY):
         return "probabilities"
     fractional = ((near > 0) & (near < 1)).any()
-    if (fractional and _sum_to_one(near, ROUGHLY)) or (
+    # Logits may stay between 0 and 1 by chance, but they do not stop just at 0.
+    stops_at_zero = _in_unit_range(seen) and seen.min() <= ROUGHLY
+    if (fractional and (stops_at_zero or _sum_to_one(near, ROUGHLY))) or (
         _are_confined(seen) and not _ends_in_signed_weights(net.graph)
     ):
         raise InputError(

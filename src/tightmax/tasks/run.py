@@ -90,7 +90,14 @@ def run_instances(
     def retry(row: Row) -> bool:
         return row.verdict == "error" and (row.model, row.property) in names
 
-    with open_journal(out, Row, list(blanks), retry, overwrite) as journal:
+    has_several_outputs = cache(Source.has_several_outputs)
+
+    def migrate(key: str, release: str) -> str | None:
+        """Release 0.1.0 could answer about the wrong one of several outputs."""
+        is_suspect = release == "0.1.0" and key in work
+        return None if is_suspect and has_several_outputs(work[key].sources[0]) else key
+
+    with open_journal(out, Row, list(blanks), retry, overwrite, migrate) as journal:
         progress(len(journal.rows), len(blanks))
         left = {key: job for key, job in work.items() if key not in journal.rows}
         with contextlib.closing(execute(left, jobs, scheduler, chosen)) as outcomes:

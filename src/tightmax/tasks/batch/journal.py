@@ -64,10 +64,12 @@ def open_journal[Row](
     keys: Sequence[str],
     retry: Callable[[Row], bool],
     overwrite: bool = False,
+    migrate: Callable[[str, str], str | None] = lambda key, release: key,
 ) -> Iterator[Journal[Row]]:
     """Resume the results of `keys` from `path`, without the rows that `retry` picks.
 
     Other results are refused unless `overwrite` is set, and any other kind of file always is.
+    `migrate` gives a stored row's present key, or None if that release's answer cannot stand.
     After a whole run, the rows stand in the order of `keys`.
     """
     if path is None:
@@ -78,8 +80,11 @@ def open_journal[Row](
         raise InputError(f"{path}: the results need a regular file")
     header = _line(_columns(kind))
     with _exclusive(path):
-        stored = _resumable(path, kind, overwrite)
-        stored = {key: entry for key, entry in stored.items() if not retry(entry[0])}
+        stored = {
+            present: (row, line)
+            for key, (row, line) in _resumable(path, kind, overwrite).items()
+            if not retry(row) and (present := migrate(key, _cells(line)[-2]))
+        }
         if foreign := stored.keys() - set(keys):
             cause = f"{len(foreign)} row(s) come from other inputs, options or timeouts"
             raise InputError(f"{path}: {cause}; {_ADVICE}")

@@ -58,6 +58,11 @@ class Source:
             if self._stamps() != stamps:
                 raise self._changed()
 
+    def has_several_outputs(self) -> bool:
+        from tightmax.readers.onnx import proto
+
+        return len(proto.parse_model(read_bytes(self.path, MAX_BYTES), self.path).graph.output) > 1
+
     def pack(self) -> Parcel:
         return Parcel(str(self.path), self.digest, self._content())
 
