@@ -8,6 +8,7 @@ import threading
 import weakref
 from collections import deque
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 from types import SimpleNamespace
@@ -19,6 +20,7 @@ from readers.model_tools import Function, evaluate
 from torch import nn
 
 import tightmax as tm
+from tightmax.readers.pytorch.state import _Container
 from tightmax.tasks import demo
 
 X, KEEP = torch.tensor([[1.0, 2.0, 3.0]]), torch.tensor([[True, False, True]])
@@ -82,6 +84,73 @@ def test_a_module_with_state_is_left_as_it_was():
     torch.testing.assert_close(evaluate(net, X).float(), module.eval()(X))
 
 
+def test_a_weight_cached_in_a_helper_still_trains():
+    class Cache:
+        pass
+
+    def forward(x):
+        return x * vars(module.cache).setdefault("doubled", module.weight * 2)
+
+    module = Function(forward)
+    module.weight, module.cache = nn.Parameter(torch.ones(3)), Cache()
+    tm.load(module, X)
+    module(X).sum().backward()
+    assert module.weight.grad.tolist() == [2, 4, 6]
+
+
+@dataclass(slots=True)
+class Drift:
+    total: torch.Tensor
+    last: torch.Tensor | None = None
+
+
+def test_a_tensor_that_only_later_calls_write_to_is_left_alone():
+    def forward(x):
+        if drift.last is not None:
+            drift.total.add_((x - drift.last).sum())
+        drift.last = x
+        return x
+
+    drift = Drift(torch.zeros(()))
+    tm.bounds(tm.load(Function(forward), X), tm.Ball(X, 1))
+    assert drift.total == 0 and drift.last is None
+
+
+def test_every_run_gets_the_inputs_as_they_were():
+    def forward(x, past):
+        past.append(x)
+        return sum(past)
+
+    net = tm.load(Function(forward), (X, past := [X * 2]))
+    assert len(past) == 1 and net.original(X.numpy()).tolist() == [[3, 6, 9]]
+
+
+def test_ctrl_c_while_the_module_is_put_back(monkeypatch):
+    module, fill = nn.Sequential(nn.Dropout(), nn.Dropout()), _Container.fill
+
+    def interrupted(*_):
+        monkeypatch.setattr(_Container, "fill", fill)
+        raise KeyboardInterrupt
+
+    monkeypatch.setattr(_Container, "fill", interrupted)
+    with pytest.raises(KeyboardInterrupt):
+        tm.load(module, X)
+    assert all(layer.training for layer in module.modules())
+
+
+def test_parameters_that_share_memory_get_their_own_gradients():
+    module = nn.Sequential(nn.Linear(3, 3), nn.Linear(3, 3))
+    module[1].weight.data = module[0].weight.data
+    outputs = tm.load(module, X, trainable=True).graph.evaluate(X.double()[None]), module(X)
+    found, expected = (torch.autograd.grad(y.sum(), [*module.parameters()]) for y in outputs)
+    torch.testing.assert_close(found, expected)
+
+
+def test_an_input_that_is_also_in_a_container_moves_there_too():
+    net = tm.load(Function(lambda x, rest: x + rest["pair"][1]), (X, {"pair": (KEEP, X)}))
+    assert evaluate(net, -X).tolist() == [[-2, -4, -6]]
+
+
 class Merging(nn.Linear):
     """As adapters do, it adds a correction to its weight when training ends."""
 
@@ -89,6 +158,23 @@ class Merging(nn.Linear):
         if mode != self.training:
             self.weight.data += -1 if mode else 1
         return super().train(mode)
+
+
+class Adapting(nn.Sequential):
+    """Its layer stays in training mode, where it negates."""
+
+    def __init__(self):
+        super().__init__(Function(lambda x: -x if self[0].training else x))
+
+    def train(self, mode=True):
+        self.training = mode
+        return self
+
+
+def with_marked_weights():
+    layer = nn.Linear(3, 3)
+    layer.weight.gain = -2.0
+    return Function(lambda x: layer(x) * getattr(layer.weight.to(x.dtype), "gain", 1))
 
 
 def through_a_hook():
@@ -125,6 +211,8 @@ def with_shared_memory():
 
 ROUNDABOUT = {
     "its own train": lambda: Merging(3, 3),
+    "a layer that trains on": lambda: Adapting().eval(),
+    "marked weights": with_marked_weights,
     "features from a hook": through_a_hook,
     "a set of layers": lambda: knowing(lambda layer: {layer}.__contains__),
     "an id": lambda: knowing(lambda layer: partial(lambda key, x: id(x) == key, id(layer))),

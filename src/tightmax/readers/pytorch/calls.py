@@ -11,10 +11,12 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
+from torch.utils._pytree import tree_map_only
 
 from tightmax.errors import InputError
 from tightmax.readers.loaded import as_tensor
 from tightmax.readers.pytorch.state import State
+from tightmax.readers.pytorch.steps import among
 from tightmax.readers.pytorch.twin import Twins
 
 # torch keeps a few flags of its modes in globals, and each run borrows the module's attributes.
@@ -32,15 +34,18 @@ class Call:
             nn.parameter.is_lazy(x) or x.is_meta for x in (*module.parameters(), *module.buffers())
         ):
             raise InputError("it has weights without values; initialise or load them first")
-        self.model, self.twins = module, Twins()
+        self.model = module
         self.by_name = isinstance(example_input, Mapping)
         arguments = self._arguments(example_input)
         self.settings = {k: v for k, v in arguments.items() if not isinstance(v, Tensor)}
         with _RUNNING:
-            self._state = State(module, self.settings)
+            self._state, self._inputs = State(module), State(self.settings)
+        self.twins = Twins(self._state.tensors | self._inputs.tensors)
         self.draws_numbers = False  # at random, though no output may read them
         firsts: dict[int, str] = {}
         self.sources = {k: firsts.setdefault(id(v), k) for k, v in arguments.items()}
+        nested = among(list(self.settings.values()), Tensor)
+        self._repeated = {id(x): firsts[id(x)] for x in nested if id(x) in firsts}
         self.tensors: dict[str, Tensor] = {
             name: arguments[name].detach().clone()
             for name in firsts.values()
@@ -74,8 +79,12 @@ class Call:
         return tensor.to(weights) if tensor.is_floating_point() else tensor.to(weights.device)
 
     def _filled(self, tensors: Mapping[str, Tensor]) -> dict[str, Any]:
+        def filled(x: Tensor) -> Tensor:
+            return tensors[self._repeated[id(x)]] if id(x) in self._repeated else x
+
+        settings = tree_map_only(Tensor, filled, self.settings) if self._repeated else self.settings
         return {
-            name: self.settings[name] if name in self.settings else tensors[source]
+            name: settings[name] if name in settings else tensors[source]
             for name, source in self.sources.items()
         }
 
@@ -98,16 +107,15 @@ class Call:
     @contextmanager
     def running(self, device: torch.device) -> Iterator[None]:
         """Around each call. Under any mode, such as `device`, attention takes no fast path."""
-        with _RUNNING, _uncompiled(), self._state.in_place(), torch.no_grad(), device:
+        state, inputs = self._state.in_place(keep=True), self._inputs.in_place(keep=False)
+        with _RUNNING, _uncompiled(), state, inputs, torch.no_grad(), device:
             yield
 
     def end_training(self) -> None:
-        """With the layers' own `eval`, which may do more than set a flag."""
-        pending = [self.model]
+        """With the model's own `eval`, which may do more or less than set each flag."""
+        pending = [self.model] if any(x.training for x in self.model.modules()) else []
         while pending:
-            if not (layer := pending.pop()).training:
-                pending += layer.children()
-                continue
+            layer = pending.pop()
             try:
                 with self.twins:
                     layer.eval()

@@ -16,7 +16,8 @@ DEPENDS_ON_VALUES = "its control flow or shapes depend on perturbed or random va
 
 _SHARING = (Tensor.numpy, Tensor.__array__, Tensor.__dlpack__)
 _COPYING = (Tensor.tolist, Tensor.__float__, Tensor.__int__, Tensor.__index__)
-_FROM_LISTS = (torch.tensor, torch.as_tensor, torch.asarray, Tensor.new_tensor)
+_FROM_LISTS = (torch.tensor, torch.as_tensor, torch.asarray, Tensor.new_tensor, Tensor.new)
+_IN_PYTHON = (Tensor.apply_, Tensor.map_, Tensor.map2_)
 
 
 class Escapes(TorchFunctionMode):
@@ -41,7 +42,10 @@ class Escapes(TorchFunctionMode):
             return _UnknownNumber(self._refuse)
         if func in (*_SHARING, *_COPYING) and self._varies(args[0]):
             self._refuse("it takes a perturbed or random tensor's values out of torch")
-        if func in _FROM_LISTS and self._varies([x for x in args if not isinstance(x, Tensor)]):
+        if func in _IN_PYTHON:
+            self._refuse(f"{func.__name__} changes a tensor without an operator")
+        given = *args, *(kwargs or {}).values()
+        if func in _FROM_LISTS and self._varies([x for x in given if not isinstance(x, Tensor)]):
             self._refuse("it copies varying values from a list; torch.stack would keep them")
         if func in _SHARING:
             try:

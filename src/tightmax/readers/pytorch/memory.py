@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import torch
 from torch import Tensor
@@ -11,6 +11,10 @@ from tightmax.errors import UnsupportedError
 from tightmax.readers.pytorch.steps import Step
 
 aten = torch.ops.aten
+
+
+def is_ordinary(x: Tensor) -> bool:
+    return x.layout == torch.strided and not x.is_nested and torch._C._has_storage(x)
 
 
 @dataclass(frozen=True)
@@ -44,6 +48,7 @@ class _Block:
     whole: Step
     views: dict[Layout, Step]  # those read since the last write
     is_ours: bool  # and not a tensor of the user's that has no twin
+    originals: dict[tuple[int, Layout], Step] = field(default_factory=dict)  # by a twin's `id`
     is_written: bool = False
     is_exposed: bool = False  # to NumPy, which writes unseen
 
@@ -82,20 +87,23 @@ class Memory:
 
     def is_new(self, x: Tensor) -> bool:
         """Whether `x` is an ordinary tensor whose memory the run has not yet seen."""
-        is_ordinary = x.layout == torch.strided and not x.is_nested and torch._C._has_storage(x)
-        return is_ordinary and self._block(x) is None
+        return is_ordinary(x) and self._block(x) is None
 
     def adopt(self, twin: Tensor, original: Tensor) -> None:
         """The step holds the original, so that gradients can reach it."""
-        if (block := self._block(twin)) is None or not block.is_written:
+        if (block := self._block(twin)) is None:
             self.bind(twin, Step.of(original))
+            block = self._blocks[id(twin.untyped_storage())]
+        block.originals[id(twin), Layout.of(twin)] = Step.of(original)
 
     def read(self, x: Tensor) -> Step:
         if x.layout != torch.strided or (block := self._block(x)) is None:
-            return self.bind(x, Step.of(x.clone()), is_ours=False)
+            return self.bind(x, Step.of(x if x.requires_grad else x.clone()), is_ours=False)
         layout = Layout.of(x)
         if block.is_exposed:
             return Step.of(x.clone())
+        if not block.is_written and (id(x), layout) in block.originals:
+            return block.originals[id(x), layout]
         if layout not in block.views:
             if (index := block.positions(layout)) is not None:
                 block.views[layout] = self._derive(aten.take.default, [block.whole, index], {}, x)
