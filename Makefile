@@ -10,8 +10,9 @@ UV := $(or $(shell command -v uv),.uv/bin/uv)
 demo: .venv/.installed
 	@$(BIN)/tightmax demo
 
+# The tests are small, so a process for each core is faster than a thread for each.
 test: dev
-	$(BIN)/python -m pytest
+	OMP_NUM_THREADS=1 $(BIN)/python -m pytest --numprocesses auto --maxprocesses 4 --dist worksteal
 
 lint: dev
 	$(BIN)/ruff check .
