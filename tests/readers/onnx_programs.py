@@ -92,6 +92,7 @@ def run(model, inputs):
     options = onnxruntime.SessionOptions()
     options.log_severity_level, options.intra_op_num_threads = 4, 1
     options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
+    options.enable_mem_reuse = False  # which fails where onnxruntime infers a wrong shape
     session = onnxruntime.InferenceSession(model.SerializeToString(), options)
     return [session.run(None, {"x": x})[0] for x in inputs]
 
