@@ -10,6 +10,7 @@ import torch
 
 # torch gives each of its threads at least this many entries of a tensor.
 _GRAIN = 2**15
+_THREAD = threading.local()
 
 
 @contextmanager
@@ -42,7 +43,10 @@ def exact_subnormals() -> Iterator[None]:
     that, but a test for zero cannot, so this thread then works alone.
     """
     with standard_settings(), ExitStack() as undo:
-        if (threads := torch.get_num_threads()) > 1 and _some_thread_flushes(threads):
+        is_nested = getattr(_THREAD, "is_exact", False)
+        undo.callback(setattr, _THREAD, "is_exact", is_nested)
+        _THREAD.is_exact, threads = True, torch.get_num_threads()
+        if threads > 1 and not is_nested and _some_thread_flushes(threads):
             torch.set_num_threads(1)
             undo.callback(torch.set_num_threads, threads)
         yield
