@@ -20,6 +20,7 @@ from readers.model_tools import Function, evaluate
 from torch import nn
 
 import tightmax as tm
+from tightmax.core.settings import standard_settings
 from tightmax.readers.pytorch.state import _Container
 from tightmax.tasks import demo
 
@@ -344,6 +345,13 @@ def test_results_do_not_depend_on_global_settings(setting, usual):
         before = state()
         assert answers(module, x) == expected
         assert state() == before
+
+
+def test_a_gpu_would_run_without_tf32(monkeypatch):
+    monkeypatch.setattr(torch.cuda, "is_initialized", lambda: True)
+    with standard_settings():
+        assert torch.backends.cudnn.conv.fp32_precision == "ieee"
+    assert torch.backends.cudnn.conv.fp32_precision == "tf32" and torch.backends.cudnn.allow_tf32
 
 
 def test_a_subnormal_weight_counts_while_torch_flushes():

@@ -53,7 +53,7 @@ class Reader(nn.Module):
 
     def forward(self, ids, padding):
         x = self.layer(self.mix(self.words(ids).mT).mT, src_key_padding_mask=padding)
-        return self.head(self.memory(x * torch.ones(16, device=x.device))[0][:, 2])
+        return self.head(self.memory(x * torch.ones(16).to(x))[0][:, 2])
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.bfloat16], ids=str)

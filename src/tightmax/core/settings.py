@@ -68,8 +68,11 @@ class _ProcessWide:
             self._calls += 1
             if torch.is_anomaly_enabled():  # it turns a NaN in an attack's gradient into an error
                 self._undo.enter_context(torch.autograd.set_detect_anomaly(False))
-            kernels: Any = torch.backends.mkldnn
-            for kind in (kernels.matmul, kernels.conv):
+            backends: Any = torch.backends
+            kinds = [backends.mkldnn.matmul, backends.mkldnn.conv]
+            if torch.cuda.is_initialized():  # TF32, cuDNN's default, would look like a misread
+                kinds += [backends.cuda.matmul, backends.cudnn.conv, backends.cudnn.rnn]
+            for kind in kinds:
                 if (precision := kind.fp32_precision) not in ("none", "ieee"):
                     kind.fp32_precision = "ieee"
                     self._undo.callback(setattr, kind, "fp32_precision", precision)
