@@ -20,9 +20,9 @@ from tightmax.core.casting import cast
 from tightmax.core.graph import Graph
 from tightmax.core.interval import Interval
 from tightmax.ops.elementwise import Elementwise
-from tightmax.relaxations import methods
-from tightmax.relaxations.interval import probability_range
-from tightmax.relaxations.ranges import ScoreRanges
+from tightmax.ops.softmax import methods
+from tightmax.ops.softmax.interval import probability_range
+from tightmax.ops.softmax.ranges import ScoreRanges
 
 DUALS = {1: math.inf, 2: 2, math.inf: 1}
 # From weights on a value to the slopes on its inputs, and an offset.

@@ -125,7 +125,7 @@ def simplex_calls(size):
 
 def bound_calls(size):
     """Bounds on softmax: 1 box of 4 logits, 64 of 32, and 640 of 32"""
-    from tightmax.relaxations.methods import SoftmaxMethod
+    from tightmax.ops.softmax.methods import SoftmaxMethod
 
     x = normal(*BOXES[size]).astype(float)
     yield "softmax_interval()", partial(tm.softmax_interval, x - 1, x + 1)

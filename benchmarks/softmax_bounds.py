@@ -17,10 +17,10 @@ from matplotlib.figure import Figure
 
 import tightmax as tm
 from tightmax.core.interval import Interval
-from tightmax.relaxations import er, lse
-from tightmax.relaxations.lin import lin_planes
-from tightmax.relaxations.methods import SoftmaxMethod, relax
-from tightmax.relaxations.ranges import ScoreRanges
+from tightmax.ops.softmax import er, lse
+from tightmax.ops.softmax.lin import lin_planes
+from tightmax.ops.softmax.methods import SoftmaxMethod, relax
+from tightmax.ops.softmax.ranges import ScoreRanges
 from tightmax.visual.relaxation_plots import plot_bounds, plot_gaps
 
 BASE = {"radius": 1, "mean": 0.8, "keys": 16}

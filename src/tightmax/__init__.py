@@ -16,7 +16,7 @@ _EXPORTS = {
         "sparsemax_loss entmax_loss stablemax_loss sigsoftmax_loss spherical_softmax_loss "
         "taylor_softmax_loss g_softmax_loss"
     ),
-    "relaxations": "softmax_interval softmax_planes softmax_curves",
+    "ops.softmax.api": "softmax_interval softmax_planes softmax_curves",
     "core.regions": "Box Ball",
     "core.results": "Result Verdict",
     "readers": "load",

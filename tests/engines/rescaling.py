@@ -19,8 +19,8 @@ from tightmax.core.constant import Constant
 from tightmax.core.options import Deadline, Options
 from tightmax.core.rounding import round_down
 from tightmax.engines.backward import lower_plane, minimum
-from tightmax.engines.forward import Effort
-from tightmax.relaxations.methods import SoftmaxMethod
+from tightmax.engines.forward.propagation import Effort
+from tightmax.ops.softmax.methods import SoftmaxMethod
 from tightmax.search import strategy
 from tightmax.search.problem import Problem
 

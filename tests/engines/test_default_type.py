@@ -10,15 +10,15 @@ from soundness.networks import specimen, tensor
 import tightmax as tm
 from tightmax import nn
 from tightmax.core.options import Deadline, Options
-from tightmax.engines.forward import Effort, enclose
+from tightmax.engines.forward.propagation import Effort, enclose
 from tightmax.engines.tuning import tuned_positions
-from tightmax.relaxations.methods import SoftmaxMethod
+from tightmax.ops.softmax.methods import SoftmaxMethod
 from tightmax.search.attack import attack
-from tightmax.search.condensing import condense
-from tightmax.search.moments import choose_certificate
+from tightmax.search.condensed.certificate_choice import choose_certificate
+from tightmax.search.condensed.condensing import condense
+from tightmax.search.condensed.semidefinite import Lifted, certified_bound
+from tightmax.search.condensed.unit_splitting import UnitSplitting
 from tightmax.search.problem import Problem, Progress
-from tightmax.search.semidefinite import Lifted, certified_bound
-from tightmax.search.unit_splitting import UnitSplitting
 
 other_types = pytest.mark.parametrize(
     "dtype", [torch.float64, torch.float16, torch.bfloat16], ids=str

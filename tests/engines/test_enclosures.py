@@ -11,9 +11,9 @@ from tightmax import ops
 from tightmax.core.input_set import DUAL_NORM
 from tightmax.core.options import Deadline, Options
 from tightmax.engines.backward import lower_bounds
-from tightmax.engines.forward import Effort, enclose
+from tightmax.engines.forward.propagation import Effort, enclose
 from tightmax.engines.tuning import tuned_positions
-from tightmax.relaxations.methods import SoftmaxMethod
+from tightmax.ops.softmax.methods import SoftmaxMethod
 
 NETWORKS = {
     "perceptron": ("rectifier", "perceptron", "residual"),

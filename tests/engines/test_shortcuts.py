@@ -12,9 +12,11 @@ import tightmax as tm
 from tightmax import ops
 from tightmax.core import ellipsoids
 from tightmax.core.options import Deadline, Options
-from tightmax.engines import folding, generators, mapping
-from tightmax.engines.crossing import Crossing
-from tightmax.engines.forward import Effort, enclose
+from tightmax.engines.forward import generators
+from tightmax.engines.forward import images as mapping
+from tightmax.engines.forward.packed_products import PackedProduct
+from tightmax.engines.forward.propagation import Effort, enclose
+from tightmax.ops import deferred_errors as folding
 
 BANDED = [ops.Relu, ops.Exp, ops.Gelu]
 SMOOTH = [kind for kind in ACTIVATIONS if getattr(kind, "jerk", None)]
@@ -91,7 +93,7 @@ def test_lanes_that_meet_in_attention(norm, room):
 
     with (
         mock.patch.object(
-            Crossing, name, autospec=True, side_effect=getattr(Crossing, name)
+            PackedProduct, name, autospec=True, side_effect=getattr(PackedProduct, name)
         ) as used,
         mock.patch.object(mapping, "_dense_families", families),
     ):

@@ -16,7 +16,7 @@ from tightmax.core.constant import Constant
 from tightmax.core.options import Deadline, Options
 from tightmax.core.rounding import ROOT_ULPS
 from tightmax.engines.backward import lower_bounds
-from tightmax.engines.forward import Effort, enclose
+from tightmax.engines.forward.propagation import Effort, enclose
 from tightmax.engines.intervals import interval_bounds
 
 every_mode = pytest.mark.parametrize("when", FLUSHING)

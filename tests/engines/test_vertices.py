@@ -13,8 +13,8 @@ import tightmax as tm
 from tightmax import ops
 from tightmax.core import ellipsoids
 from tightmax.core.options import Deadline, Options
-from tightmax.engines.forward import Effort, enclose
-from tightmax.engines.zonotope import Zonotope
+from tightmax.engines.forward.propagation import Effort, enclose
+from tightmax.engines.forward.zonotope import Zonotope
 from tightmax.ops import normalize
 
 

@@ -14,9 +14,9 @@ from tightmax.core.constant import Constant
 from tightmax.core.graph import Graph
 from tightmax.core.input_set import InputSet
 from tightmax.core.options import Deadline, Options
-from tightmax.engines.forward import Effort, enclose
+from tightmax.engines.forward.propagation import Effort, enclose
 from tightmax.ops.nonlinear import Ranges, Relaxed
-from tightmax.relaxations.methods import SoftmaxMethod
+from tightmax.ops.softmax.methods import SoftmaxMethod
 
 # The size of the centres, and that of the radii.
 ORDINARY = [(1, 0), (1, 1e-13), (1, 1e-7), (1, 1e-2), (1, 0.5), (3, 4), (1, 60)]

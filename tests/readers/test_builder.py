@@ -10,13 +10,13 @@ import pytest
 import torch
 
 from tightmax.core.interval import Interval
-from tightmax.readers.builder import activations as act
-from tightmax.readers.builder import constants, movement, rows, windows
-from tightmax.readers.builder.arithmetic import add, mean, total
-from tightmax.readers.builder.graphs import finish
-from tightmax.readers.builder.patterns import divide, multiply, subtract
-from tightmax.readers.builder.products import matmul
-from tightmax.readers.builder.values import Variable, masked
+from tightmax.graph.builder import activations as act
+from tightmax.graph.builder import constants, movement, rows, windows
+from tightmax.graph.builder.arithmetic import add, mean, total
+from tightmax.graph.builder.graphs import finish
+from tightmax.graph.builder.patterns import divide, multiply, subtract
+from tightmax.graph.builder.products import matmul
+from tightmax.graph.builder.values import Variable, masked
 
 
 @pytest.fixture(autouse=True)

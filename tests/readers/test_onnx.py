@@ -11,7 +11,7 @@ from onnx import TensorProto, helper
 from readers.model_tools import assert_matches_original, evaluate, interval, node, onnx_model, saved
 
 import tightmax as tm
-from tightmax.readers.builder import values
+from tightmax.graph.builder import values
 from tightmax.readers.onnx import interpreter, proto
 from tightmax.readers.onnx.registry import RULES
 

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 import tightmax as tm
-from tightmax.relaxations.methods import SoftmaxMethod
+from tightmax.ops.softmax.methods import SoftmaxMethod
 
 METHODS = list(SoftmaxMethod)
 NAN = float("nan")

@@ -9,12 +9,12 @@ import pytest
 import torch
 
 from tightmax.core.interval import Interval
-from tightmax.relaxations.centred import Centred
-from tightmax.relaxations.interval import probability_range
-from tightmax.relaxations.joint import Joint
-from tightmax.relaxations.methods import SoftmaxMethod, relax
-from tightmax.relaxations.ranges import ScoreRanges, centre_weights
-from tightmax.relaxations.vertex import Vertex
+from tightmax.ops.softmax.centred import Centred
+from tightmax.ops.softmax.interval import probability_range
+from tightmax.ops.softmax.joint import Joint
+from tightmax.ops.softmax.methods import SoftmaxMethod, relax
+from tightmax.ops.softmax.ranges import ScoreRanges, centre_weights
+from tightmax.ops.softmax.vertex import Vertex
 
 METHODS = list(SoftmaxMethod)
 RADII = [0, 1e-9, 1e-3, 0.05, 0.05, 0.05, 0.3, 1, 3, 20, 500]

@@ -5,7 +5,7 @@ import pytest
 import torch
 
 import tightmax as tm
-from tightmax.relaxations.methods import SoftmaxMethod
+from tightmax.ops.softmax.methods import SoftmaxMethod
 
 METHODS = list(SoftmaxMethod)
 CURVES = ["er", "lse1", "lse2", "lse"]

@@ -8,7 +8,7 @@ import torch
 from scipy.special import softmax
 
 import tightmax as tm
-from tightmax.relaxations.methods import SoftmaxMethod
+from tightmax.ops.softmax.methods import SoftmaxMethod
 
 WEI = ["lin", "er", "lse"]
 

@@ -16,8 +16,8 @@ from soundness.networks import NORMS, chain, inside, pick, random_region, tensor
 from tightmax import ops
 from tightmax.core.interval import Interval
 from tightmax.core.options import Deadline
-from tightmax.search import condensing
-from tightmax.search.condensed import Condensed, Stage
+from tightmax.search.condensed import condensing
+from tightmax.search.condensed.problem import Condensed, Stage
 from tightmax.search.problem import Problem, Progress
 
 KINDS = (ops.Relu, ops.Relu, ops.Square, ops.Square, ops.Exp, ops.Tanh, ops.Gelu)

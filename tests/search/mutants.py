@@ -18,34 +18,29 @@ from search import (
     test_clauses,
     test_condensed_bounds,
     test_condensing,
+    test_decomposition,
     test_extending,
     test_frontier,
     test_input_splitting,
     test_monotone,
     test_scores,
     test_semidefinite,
-    test_spelling,
     test_unit_splitting,
 )
 
 from tightmax.core.constant import Constant
 from tightmax.core.interval import Interval
 from tightmax.engines import backward, tuning
-from tightmax.search import (
-    condensed,
-    condensing,
-    extending,
-    input_splitting,
-    monotone,
-    semidefinite,
-    spelling,
-    strategy,
-)
-from tightmax.search.condensed import Condensed
+from tightmax.graph import decomposition
+from tightmax.graph import extension as extending
+from tightmax.search import input_splitting, strategy
+from tightmax.search.condensed import condensing, monotone, semidefinite
+from tightmax.search.condensed import problem as condensed
+from tightmax.search.condensed.pairs import Pairs
+from tightmax.search.condensed.problem import Condensed
+from tightmax.search.condensed.unit_splitting import Lagrangian, UnitSplitting
 from tightmax.search.frontier import Frontier, select
-from tightmax.search.pairs import Pairs
 from tightmax.search.problem import Progress
-from tightmax.search.unit_splitting import Lagrangian, UnitSplitting
 from tightmax.tasks import bounds, margins, scores
 from tightmax.tasks.bracket import Bracket
 
@@ -358,19 +353,19 @@ MUTANTS = {
     },
     "spelling out": {
         "normalisation without its epsilon": Mutant(
-            spelling._Speller._normalised,
+            decomposition._Decomposer._normalised,
             argument(3, lambda eps: 0.0),
-            test_spelling.test_the_outputs_agree_and_the_known_ranges_hold,
+            test_decomposition.test_the_outputs_agree_and_the_known_ranges_hold,
         ),
         "a mask is forgotten": Mutant(
-            spelling._Speller._log_softmax,
+            decomposition._Decomposer._log_softmax,
             argument(3, lambda keep: None),
-            test_spelling.test_the_outputs_agree_and_the_known_ranges_hold,
+            test_decomposition.test_the_outputs_agree_and_the_known_ranges_hold,
         ),
         "known ranges 0.1% narrow": Mutant(
-            spelling.spelt_out,
+            decomposition.decomposed,
             item(1, lambda known: tuple(map(narrower(1e-3), known))),
-            test_spelling.test_the_outputs_agree_and_the_known_ranges_hold,
+            test_decomposition.test_the_outputs_agree_and_the_known_ranges_hold,
         ),
     },
     "extending": {

@@ -26,7 +26,7 @@ from tightmax.core.constant import Constant
 from tightmax.core.graph import Graph
 from tightmax.core.input_set import InputSet
 from tightmax.core.options import Deadline, Options
-from tightmax.engines.forward import Effort, enclose
+from tightmax.engines.forward.propagation import Effort, enclose
 from tightmax.engines.intervals import Undefined
 from tightmax.search.problem import Problem, Progress
 

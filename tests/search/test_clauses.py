@@ -66,7 +66,7 @@ def test_no_step_gives_a_clause_more_than_its_least_margin():
         least = tensor([outputs[:, rows].amax(1).min() for rows in clauses])
         problem = Problem(graph, found.region, clauses, enough=lambda _: math.inf)
         first = short_round(quick_units=2, only_if_monotone=True)
-        rounds = first, short_round(), short_round(spelt=True)
+        rounds = first, short_round(), short_round(decomposed=True)
         options = replace(OPTIONS, memory=pick(rng, (1.5, 1.5, 1e-5)))
         with short_search():
             progress = solve(problem, options, Deadline(), rounds)

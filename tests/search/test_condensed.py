@@ -21,13 +21,13 @@ from tightmax.core.interval import Interval
 from tightmax.core.options import Deadline
 from tightmax.engines.backward import lower_bounds
 from tightmax.engines.tuning import tuned_positions
-from tightmax.search.condensed import Condensed, Stage
-from tightmax.search.condensing import condense
-from tightmax.search.moments import choose_certificate
-from tightmax.search.monotone import fix_monotone_inputs
-from tightmax.search.pairs import Pairs
-from tightmax.search.semidefinite import Certificate, Lifted, certified_bound
-from tightmax.search.unit_splitting import Lagrangian, Pace, UnitSplitting
+from tightmax.search.condensed.certificate_choice import choose_certificate
+from tightmax.search.condensed.condensing import condense
+from tightmax.search.condensed.monotone import fix_monotone_inputs
+from tightmax.search.condensed.pairs import Pairs
+from tightmax.search.condensed.problem import Condensed, Stage
+from tightmax.search.condensed.semidefinite import Certificate, Lifted, certified_bound
+from tightmax.search.condensed.unit_splitting import Lagrangian, Pace, UnitSplitting
 
 # The layers, the kind of region, and its radius.
 NETWORKS = {

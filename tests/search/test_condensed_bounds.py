@@ -11,10 +11,10 @@ from soundness.networks import ACTIVATIONS, NEED_POSITIVE, pick, tensor
 from tightmax import ops
 from tightmax.core.input_set import InputSet
 from tightmax.core.interval import Interval
-from tightmax.search.condensed import added, pieces, residue_range
-from tightmax.search.monotone import fix_monotone_inputs
-from tightmax.search.semidefinite import Certificate, Lifted, certified_bound
-from tightmax.search.unit_splitting import Lagrangian
+from tightmax.search.condensed.monotone import fix_monotone_inputs
+from tightmax.search.condensed.problem import added, pieces, residue_range
+from tightmax.search.condensed.semidefinite import Certificate, Lifted, certified_bound
+from tightmax.search.condensed.unit_splitting import Lagrangian
 
 
 def random_ranges(rng, kind):

@@ -14,9 +14,9 @@ from tightmax import ops
 from tightmax.core.constant import Constant
 from tightmax.core.options import Deadline
 from tightmax.engines.backward import lower_bounds, lower_plane
-from tightmax.engines.forward import Effort, enclose
+from tightmax.engines.forward.propagation import Effort, enclose
 from tightmax.engines.tuning import narrowed, tuned_positions
-from tightmax.search import condensing
+from tightmax.search.condensed import condensing
 
 
 def random_objective(rng, graph, rows):

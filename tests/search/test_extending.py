@@ -14,8 +14,8 @@ from tightmax import ops
 from tightmax.core.constant import Constant
 from tightmax.core.graph import Graph
 from tightmax.core.interval import Interval
-from tightmax.search import extending
-from tightmax.search.extending import Extension, split_head
+from tightmax.graph import extension as extending
+from tightmax.graph.extension import Extension, split_head
 from tightmax.tasks.margins import Rows
 
 

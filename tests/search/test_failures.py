@@ -17,8 +17,9 @@ import tightmax as tm
 from tightmax import ops
 from tightmax.core.input_set import InputSet
 from tightmax.core.options import Deadline, OutOfTime
-from tightmax.engines.forward import Effort
-from tightmax.search import condensing, input_splitting, strategy, unit_splitting
+from tightmax.engines.forward.propagation import Effort
+from tightmax.search import input_splitting, strategy
+from tightmax.search.condensed import condensing, unit_splitting
 
 STEPS = [
     (ops.Dense, "interval"),

@@ -18,7 +18,7 @@ from tightmax import ops
 from tightmax.core.interval import Interval
 from tightmax.core.options import Deadline
 from tightmax.engines.backward import lower_bounds
-from tightmax.engines.forward import Effort, enclose
+from tightmax.engines.forward.propagation import Effort, enclose
 from tightmax.search import input_splitting
 from tightmax.search.input_splitting import InputSplitting, suits
 from tightmax.search.problem import Problem, Progress

@@ -8,7 +8,7 @@ from search.condensed_problems import HAIR, States, holds, random_problems, rand
 from soundness.networks import pick, tensor
 
 from tightmax.core.interval import Interval
-from tightmax.search import monotone
+from tightmax.search.condensed import monotone
 
 BOXES = ("box", "box", np.inf)
 

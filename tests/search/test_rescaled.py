@@ -13,12 +13,12 @@ from soundness.networks import pick, tensor
 from tightmax import ops
 from tightmax.core.input_set import InputSet
 from tightmax.core.interval import Interval
-from tightmax.search.condensed import Condensed
-from tightmax.search.moments import choose_certificate
-from tightmax.search.monotone import fix_monotone_inputs
-from tightmax.search.pairs import Pairs
-from tightmax.search.semidefinite import NEVER, Lifted, certified_bound
-from tightmax.search.unit_splitting import Lagrangian
+from tightmax.search.condensed.certificate_choice import choose_certificate
+from tightmax.search.condensed.monotone import fix_monotone_inputs
+from tightmax.search.condensed.pairs import Pairs
+from tightmax.search.condensed.problem import Condensed
+from tightmax.search.condensed.semidefinite import NEVER, Lifted, certified_bound
+from tightmax.search.condensed.unit_splitting import Lagrangian
 
 
 def _rescaled(rng):

@@ -9,10 +9,10 @@ from search.condensed_problems import HAIR, holds, least_value, random_problems,
 from soundness.networks import tensor
 
 from tightmax.core.interval import Interval
-from tightmax.search import semidefinite
-from tightmax.search.moments import choose_certificate
-from tightmax.search.pairs import Pairs
-from tightmax.search.semidefinite import NEVER, Certificate, Lifted, certified_bound
+from tightmax.search.condensed import semidefinite
+from tightmax.search.condensed.certificate_choice import choose_certificate
+from tightmax.search.condensed.pairs import Pairs
+from tightmax.search.condensed.semidefinite import NEVER, Certificate, Lifted, certified_bound
 
 
 def variables(lifted, states):

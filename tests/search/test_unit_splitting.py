@@ -19,7 +19,7 @@ from soundness.networks import pick, tensor
 
 from tightmax.core.casting import cast
 from tightmax.core.interval import Interval
-from tightmax.search.unit_splitting import Lagrangian, Pace, UnitSplitting
+from tightmax.search.condensed.unit_splitting import Lagrangian, Pace, UnitSplitting
 
 
 def problems(count):

@@ -8,7 +8,7 @@ from tightmax import ops
 from tightmax.core import ellipsoids
 from tightmax.core.interval import Interval
 from tightmax.ops.products import Mixture
-from tightmax.relaxations import centred
+from tightmax.ops.softmax import centred
 
 
 @dataclass(frozen=True)

@@ -19,27 +19,28 @@ from soundness.networks import as_network, descend, pick, random_specimen, sampl
 import tightmax as tm
 from tightmax.core.casting import cast
 from tightmax.core.properties import Case, Inequality, Property, Variable
-from tightmax.engines import folding
 from tightmax.engines.backward import lower_plane
-from tightmax.engines.crossing import Crossing
-from tightmax.engines.forward import Effort
+from tightmax.engines.forward.packed_products import PackedProduct
+from tightmax.engines.forward.propagation import Effort
 from tightmax.engines.tuning import starting_positions
+from tightmax.ops import deferred_errors as folding
 from tightmax.ops.nonlinear import NonlinearOp, unit_rows
-from tightmax.relaxations.methods import SoftmaxMethod
-from tightmax.search import input_splitting, strategy, unit_splitting
+from tightmax.ops.softmax.methods import SoftmaxMethod
+from tightmax.search import input_splitting, strategy
+from tightmax.search.condensed import unit_splitting
 from tightmax.tasks import verify
 
 STAGES = {
     "folding by bands": (folding, "by_band"),
     "folding by parabolas": (folding, "by_parabolas"),
-    "lanes crossing": (Crossing, "factors"),
-    "lanes crossing without room": (Crossing, "without_symbols"),
+    "lanes crossing": (PackedProduct, "factors"),
+    "lanes crossing without room": (PackedProduct, "without_symbols"),
     "tuning": (strategy, "tuned_positions"),
     "condensing": (strategy, "condense"),
     "monotone fixing": (strategy, "fix_monotone_inputs"),
     "semidefinite bound": (strategy, "certified_bound"),
     "unit splitting": (unit_splitting.UnitSplitting, "run"),
-    "a spelt-out graph": (strategy, "spelt_out"),
+    "a spelt-out graph": (strategy, "decomposed"),
     "input splitting": (input_splitting.InputSplitting, "run"),
 }
 WEIGHTS = (Fraction(1), Fraction(-1), Fraction(2), Fraction(-1, 3), Fraction(1, 10))
@@ -245,7 +246,7 @@ def run_trial(seed, device="cpu"):
     }
     effort = Effort(pick(rng, (1e6, 1e6, 100)), pick(rng, (0, 0, 0, 1e6)), int(deep))
     plan = short_round(effort=effort, tuning_steps=2 * deep, units=pick(rng, (4, 30, 200)))
-    rounds = [plan, replace(plan, spelt=True)][: 1 + (deep and rng.random() < 0.3)]
+    rounds = [plan, replace(plan, decomposed=True)][: 1 + (deep and rng.random() < 0.3)]
     net = as_network(found.graph)
     if outcome.reader:
         try:

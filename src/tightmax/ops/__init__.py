@@ -16,13 +16,13 @@ from tightmax.ops.curves import (
     Square,
     Tanh,
 )
-from tightmax.ops.log_softmax import LogSoftmax
 from tightmax.ops.movement import Add, Gather, Permute, Reshape, Scatter, Sum
 from tightmax.ops.nonlinear import NonlinearOp
 from tightmax.ops.normalize import Normalize
 from tightmax.ops.products import MatMul, Multiply
 from tightmax.ops.relu import Relu
-from tightmax.ops.softmax import Softmax
+from tightmax.ops.softmax.logarithm import LogSoftmax
+from tightmax.ops.softmax.operator import Softmax
 
 REGISTRY: tuple[type[Op], ...] = (
     *(Reshape, Permute, Gather, Scatter, Sum, Add),

@@ -11,8 +11,8 @@ from tightmax.core.interval import Interval
 from tightmax.core.options import Deadline, Options
 from tightmax.core.rounding import TINY, gamma, round_down, round_up, term_size
 from tightmax.engines.backward import Enclosure, Record, Transposed, lower_plane
-from tightmax.engines.forward import Effort, enclose
-from tightmax.engines.lanes import Lanes
+from tightmax.engines.forward.independent_parts import Lanes
+from tightmax.engines.forward.propagation import Effort, enclose
 from tightmax.ops.elementwise import Elementwise
 from tightmax.ops.nonlinear import unit_rows
 from tightmax.search.frontier import Frontier, select

@@ -10,21 +10,21 @@ from tightmax.core.graph import Graph
 from tightmax.core.interval import Interval
 from tightmax.core.options import Deadline, Options, OutOfTime
 from tightmax.engines.backward import Enclosure, lower_bounds
-from tightmax.engines.forward import Effort, enclose
+from tightmax.engines.forward.independent_parts import Lanes
+from tightmax.engines.forward.propagation import Effort, enclose
 from tightmax.engines.intervals import Undefined, interval_bounds
-from tightmax.engines.lanes import Lanes
 from tightmax.engines.tuning import tuned_positions
+from tightmax.graph.decomposition import decomposed
 from tightmax.ops.nonlinear import unit_rows
 from tightmax.search.attack import attack
-from tightmax.search.condensed import Condensed
-from tightmax.search.condensing import condense
+from tightmax.search.condensed.certificate_choice import choose_certificate
+from tightmax.search.condensed.condensing import condense
+from tightmax.search.condensed.monotone import fix_monotone_inputs
+from tightmax.search.condensed.problem import Condensed
+from tightmax.search.condensed.semidefinite import Lifted, certified_bound
+from tightmax.search.condensed.unit_splitting import UnitSplitting
 from tightmax.search.input_splitting import InputSplitting, free_entries, suits
-from tightmax.search.moments import choose_certificate
-from tightmax.search.monotone import fix_monotone_inputs
 from tightmax.search.problem import Problem, Progress, Refuted
-from tightmax.search.semidefinite import Lifted, certified_bound
-from tightmax.search.spelling import spelt_out
-from tightmax.search.unit_splitting import UnitSplitting
 
 
 @dataclass(frozen=True)
@@ -40,15 +40,15 @@ class Round:
     branching_seconds: float
     quick_units: int = 0  # a smaller condensed problem to try first, without splitting
     only_if_monotone: bool = False  # otherwise the next round's ranges are the better buy
-    spelt: bool = False  # on the graph of `spelt_out`, and skipped if there is none
+    decomposed: bool = False  # on the graph of `decomposed`, and skipped if there is none
 
 
 ROUNDS = (
     Round(Effort(1e6), 4, 1, 6, 500, 12, 0.2, quick_units=120, only_if_monotone=True),
     Round(Effort(1e9, 1e8), 20, 2, 20, 500, 30, 0.3),
-    Round(Effort(1e9, 1e8, 5), 20, 1, 8, 1200, 0, 0.5, spelt=True),
+    Round(Effort(1e9, 1e8, 5), 20, 1, 8, 1200, 0, 0.5, decomposed=True),
     Round(Effort(1e9, 1e9, 5), 40, 8, 40, 1200, 40, 2),
-    Round(Effort(1e9, 1e9, 20), 40, 1, 8, 1200, 0, 10, spelt=True),
+    Round(Effort(1e9, 1e9, 20), 40, 1, 8, 1200, 0, 10, decomposed=True),
     Round(Effort(1e9, 1e10, 20), 100, 32, 100, 2500, 60, float("inf")),
 )
 # Splitting goes on while doubling its time closes this share of the gap.
@@ -108,9 +108,9 @@ class _Search:
         for number, plan in enumerate(rounds):
             if not progress.open:
                 return
-            if not plan.spelt:
+            if not plan.decomposed:
                 progress.obstacle = self._round(plan, number)
-            elif options.branch and self.enclosure and (spelt := spelt_out(self.enclosure)):
+            elif options.branch and self.enclosure and (spelt := decomposed(self.enclosure)):
                 _Search(progress, *spelt, options, self.deadline)._round(plan, number)
         if progress.open:
             self.deadline.check()
@@ -153,7 +153,7 @@ class _Search:
             self.known,
         )
         self.enclosure, self.known = found, found.boxes
-        if not plan.spelt:
+        if not plan.decomposed:
             self.progress.enclosure = found
         self.progress.certify_rows(found.boxes[-1].lower)
         for rows in self._open_rows(found):

@@ -16,9 +16,9 @@ from tightmax.core.options import Deadline, Options, OutOfTime
 from tightmax.core.regions import Ball
 from tightmax.core.settings import standard_settings
 from tightmax.engines.backward import lower_bounds
-from tightmax.engines.forward import Effort, enclose
+from tightmax.engines.forward.independent_parts import Lanes
+from tightmax.engines.forward.propagation import Effort, enclose
 from tightmax.engines.intervals import Undefined, interval_bounds
-from tightmax.engines.lanes import Lanes
 from tightmax.engines.tuning import narrowed, tuned_positions
 from tightmax.errors import InputError
 from tightmax.ops import Dense

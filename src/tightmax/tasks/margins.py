@@ -19,8 +19,8 @@ from tightmax.core.properties import Inequality
 from tightmax.core.rounding import LIBRARY_ULPS, round_down, round_up
 from tightmax.engines.backward import lower_bounds
 from tightmax.engines.intervals import interval_bounds
+from tightmax.graph.extension import Extension, Form, exact, split_head
 from tightmax.ops import Exp, LogSoftmax, Shift, Softmax
-from tightmax.search.extending import Extension, Form, exact, split_head
 from tightmax.search.problem import Progress
 
 ONE = Fraction(1)

@@ -10,7 +10,7 @@ from tightmax import ops
 from tightmax.core.graph import Graph, Network
 from tightmax.core.settings import standard_settings
 from tightmax.errors import InputError
-from tightmax.search.extending import Extension, split_head
+from tightmax.graph.extension import Extension, split_head
 
 # A model is tried on this many inputs, and on each again with noise of these multiples of its size.
 SAMPLES, NOISE = 16, (0.1, 3.0, 100.0)

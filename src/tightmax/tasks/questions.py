@@ -19,9 +19,9 @@ from tightmax.core.options import Options
 from tightmax.core.properties import Clause, Inequality, Property
 from tightmax.core.regions import Ball, Box
 from tightmax.errors import InputError
+from tightmax.ops.softmax.methods import parse_method
 from tightmax.readers.selection import Selection
 from tightmax.readers.vnnlib import read_property
-from tightmax.relaxations.methods import parse_method
 from tightmax.search.problem import Witness
 from tightmax.tasks.matching import check_match
 

@@ -17,8 +17,8 @@ from tightmax.core.options import Deadline, Options, OutOfTime
 from tightmax.core.regions import Axis, Ball
 from tightmax.core.rounding import inflate
 from tightmax.core.settings import standard_settings
+from tightmax.engines.forward.independent_parts import Lanes
 from tightmax.engines.intervals import Undefined
-from tightmax.engines.lanes import Lanes
 from tightmax.errors import InputError
 from tightmax.ops import Softmax
 from tightmax.readers import agreement

@@ -29,10 +29,10 @@ from tightmax.core.results import Verdict
 from tightmax.core.rounding import LIBRARY_ULPS, gamma, inflate, round_down, round_up
 from tightmax.core.settings import standard_settings
 from tightmax.errors import InputError
+from tightmax.graph.extension import Extension, exact
 from tightmax.readers import agreement
 from tightmax.readers.loaded import coarsest
 from tightmax.search.attack import attack
-from tightmax.search.extending import Extension, exact
 from tightmax.search.problem import Problem, Progress
 from tightmax.search.strategy import ROUNDS, Round, solve
 from tightmax.tasks import questions

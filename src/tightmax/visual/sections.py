@@ -6,9 +6,8 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from tightmax.errors import InputError
-from tightmax.relaxations import softmax_curves, softmax_planes
-from tightmax.relaxations.api import SoftmaxPlanes
-from tightmax.relaxations.methods import SoftmaxMethod
+from tightmax.ops.softmax.api import SoftmaxPlanes, softmax_curves, softmax_planes
+from tightmax.ops.softmax.methods import SoftmaxMethod
 from tightmax.simplex import softmax
 
 _CURVES = {"er": {"er": "curve"}, "lse": {"lse1": "curve 1", "lse2": "curve 2"}}

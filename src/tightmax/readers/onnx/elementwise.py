@@ -7,12 +7,12 @@ from typing import Any
 
 import torch
 
-from tightmax.readers.builder import activations as act
-from tightmax.readers.builder import arithmetic, constants, discrete, rows
-from tightmax.readers.builder.arithmetic import add, mean, total
-from tightmax.readers.builder.movement import gather
-from tightmax.readers.builder.patterns import divide, multiply, subtract
-from tightmax.readers.builder.values import Value, rank_of, shape_of
+from tightmax.graph.builder import activations as act
+from tightmax.graph.builder import arithmetic, constants, discrete, rows
+from tightmax.graph.builder.arithmetic import add, mean, total
+from tightmax.graph.builder.movement import gather
+from tightmax.graph.builder.patterns import divide, multiply, subtract
+from tightmax.graph.builder.values import Value, rank_of, shape_of
 from tightmax.readers.onnx.registry import RULES, integers, rule, single
 
 _EARLIER = set(RULES)

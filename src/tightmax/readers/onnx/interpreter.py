@@ -14,8 +14,8 @@ from typing import Any
 import numpy as np
 
 from tightmax.errors import InputError, UnsupportedError
-from tightmax.readers.builder import discrete
-from tightmax.readers.builder.values import check_total, exact, is_discrete, label, shape_of
+from tightmax.graph.builder import discrete
+from tightmax.graph.builder.values import check_total, exact, is_discrete, label, shape_of
 from tightmax.readers.loaded import located, unsupported_operators
 from tightmax.readers.onnx import layers, shapes  # noqa: F401 (they fill RULES)
 from tightmax.readers.onnx.elementwise import ELEMENTWISE

@@ -8,12 +8,12 @@ from typing import Any
 import torch
 
 from tightmax.errors import InputError, UnsupportedError
-from tightmax.readers.builder import activations, arithmetic, rows, windows
-from tightmax.readers.builder.movement import reshape, swap_axes, unsqueeze
-from tightmax.readers.builder.patterns import divide, multiply
-from tightmax.readers.builder.products import einsum, matmul
-from tightmax.readers.builder.values import Value, axis_of, exact, is_discrete, rank_of, shape_of
-from tightmax.readers.builder.windows import Window
+from tightmax.graph.builder import activations, arithmetic, rows, windows
+from tightmax.graph.builder.movement import reshape, swap_axes, unsqueeze
+from tightmax.graph.builder.patterns import divide, multiply
+from tightmax.graph.builder.products import einsum, matmul
+from tightmax.graph.builder.values import Value, axis_of, exact, is_discrete, rank_of, shape_of
+from tightmax.graph.builder.windows import Window
 from tightmax.readers.onnx.registry import RULES, rule, single
 from tightmax.readers.onnx.shapes import flatten
 

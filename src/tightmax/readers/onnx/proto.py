@@ -13,7 +13,7 @@ import numpy as np
 from google.protobuf.message import DecodeError
 
 from tightmax.errors import InputError, UnsupportedError
-from tightmax.readers.builder.values import checked
+from tightmax.graph.builder.values import checked
 from tightmax.readers.files import MEGABYTE, read_bytes
 from tightmax.readers.onnx.support import MAX_BYTES, MAX_FIELDS, MAX_NODES
 from tightmax.readers.onnx.wire import has_more_fields

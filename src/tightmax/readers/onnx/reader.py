@@ -8,10 +8,10 @@ import numpy as np
 from tightmax.core.graph import Shape
 from tightmax.core.settings import exact_subnormals
 from tightmax.errors import InputError, UnsupportedError
+from tightmax.graph.builder.graphs import finish
+from tightmax.graph.builder.values import Variable, checked, shape_of
+from tightmax.graph.builder.work import limited_work
 from tightmax.readers.agreement import check_load
-from tightmax.readers.builder.graphs import finish
-from tightmax.readers.builder.values import Variable, checked, shape_of
-from tightmax.readers.builder.work import limited_work
 from tightmax.readers.files import PathLike, locate
 from tightmax.readers.loaded import (
     LoadedNetwork,

@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from tightmax.readers.builder.values import Value, exact
+from tightmax.graph.builder.values import Value, exact
 
 RULES: dict[str, Callable[..., Any]] = {}
 

@@ -8,9 +8,9 @@ import torch
 from torch import Tensor
 
 from tightmax.errors import InputError, UnsupportedError
-from tightmax.readers.builder import arithmetic, movement
-from tightmax.readers.builder.movement import gather, permute, positions, reshape
-from tightmax.readers.builder.values import Value, axis_of, checked, exact, rank_of, shape_of
+from tightmax.graph.builder import arithmetic, movement
+from tightmax.graph.builder.movement import gather, permute, positions, reshape
+from tightmax.graph.builder.values import Value, axis_of, checked, exact, rank_of, shape_of
 from tightmax.readers.onnx.registry import RULES, integers, rule
 from tightmax.readers.onnx.typed import as_torch
 

@@ -7,8 +7,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from tightmax.readers.builder.constants import lift
-from tightmax.readers.builder.values import is_discrete, is_fixed
+from tightmax.graph.builder.constants import lift
+from tightmax.graph.builder.values import is_discrete, is_fixed
 
 
 @dataclass(frozen=True, eq=False)

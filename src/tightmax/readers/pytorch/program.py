@@ -9,9 +9,9 @@ import torch
 from torch import Tensor
 
 from tightmax.errors import UnsupportedError
-from tightmax.readers.builder import discrete, movement
-from tightmax.readers.builder.constants import lift
-from tightmax.readers.builder.values import Value, in_order, is_discrete, is_fixed, label
+from tightmax.graph.builder import discrete, movement
+from tightmax.graph.builder.constants import lift
+from tightmax.graph.builder.values import Value, in_order, is_discrete, is_fixed, label
 from tightmax.readers.loaded import located, unsupported_operators
 from tightmax.readers.pytorch import rules
 from tightmax.readers.pytorch.steps import Step, among, may_draw, replaced, writes

@@ -10,9 +10,9 @@ from torch import Tensor, nn
 
 from tightmax.core.settings import exact_subnormals
 from tightmax.errors import InputError, UnsupportedError
+from tightmax.graph.builder.graphs import finish
+from tightmax.graph.builder.values import Variable, checked, in_order
 from tightmax.readers.agreement import check_load
-from tightmax.readers.builder.graphs import finish
-from tightmax.readers.builder.values import Variable, checked, in_order
 from tightmax.readers.loaded import (
     LoadedNetwork,
     Ports,

@@ -10,14 +10,14 @@ import torch
 
 from tightmax.core.constant import Constant
 from tightmax.errors import UnsupportedError
-from tightmax.readers.builder import activations as act
-from tightmax.readers.builder import arithmetic, constants, discrete, movement, rows, windows
-from tightmax.readers.builder.arithmetic import add, mean, total, where
-from tightmax.readers.builder.movement import broadcast, narrow, swap_axes
-from tightmax.readers.builder.patterns import divide, multiply, subtract
-from tightmax.readers.builder.products import einsum, matmul
-from tightmax.readers.builder.values import Operand, Value, as_value, exact, rank_of, shape_of
-from tightmax.readers.builder.windows import Window
+from tightmax.graph.builder import activations as act
+from tightmax.graph.builder import arithmetic, constants, discrete, movement, rows, windows
+from tightmax.graph.builder.arithmetic import add, mean, total, where
+from tightmax.graph.builder.movement import broadcast, narrow, swap_axes
+from tightmax.graph.builder.patterns import divide, multiply, subtract
+from tightmax.graph.builder.products import einsum, matmul
+from tightmax.graph.builder.values import Operand, Value, as_value, exact, rank_of, shape_of
+from tightmax.graph.builder.windows import Window
 from tightmax.readers.pytorch.steps import Operator, kind_of
 
 # These need only the shape of their result, which the tracer has recorded.

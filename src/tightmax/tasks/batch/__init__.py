@@ -17,7 +17,7 @@ def execute(
     if jobs is not None and jobs < 1:
         raise InputError(f"jobs must be at least 1, not {jobs}")
     if options.softmax is not None:
-        from tightmax.relaxations.methods import parse_method
+        from tightmax.ops.softmax.methods import parse_method
 
         parse_method(options.softmax)  # one message, where every job would fail alike
     if scheduler is None:

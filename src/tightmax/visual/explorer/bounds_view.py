@@ -2,8 +2,8 @@
 
 import numpy as np
 
-from tightmax.relaxations.api import SoftmaxPlanes
-from tightmax.relaxations.methods import SoftmaxMethod
+from tightmax.ops.softmax.api import SoftmaxPlanes
+from tightmax.ops.softmax.methods import SoftmaxMethod
 from tightmax.simplex import softmax
 from tightmax.visual import palette, sections
 from tightmax.visual.explorer.widgets import Chart, View, box, chips, heading, line, note, output

@@ -1,0 +1,1 @@
+"""The forward pass, which carries a zonotope through the graph."""

@@ -1,0 +1,1 @@
+"""Softmax in a graph (`operator`, `logarithm`), and its relaxations, which need no network."""

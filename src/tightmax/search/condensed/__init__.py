@@ -1,0 +1,1 @@
+"""One clause as a small dense problem, and the ways to bound that."""
