@@ -16,7 +16,7 @@ import torch
 from torch import Tensor
 
 from tightmax import ops
-from tightmax.core.casting import cast
+from tightmax.core.tensors import cast
 from tightmax.core.graph import Graph
 from tightmax.core.interval import Interval
 from tightmax.ops.elementwise import Elementwise

@@ -25,7 +25,7 @@ import sst_models
 import torch
 
 import tightmax as tm
-from tightmax.core.casting import cast
+from tightmax.core.tensors import cast
 from tightmax.core.options import Deadline, Options
 from tightmax.tasks.radius import RadiusSearch
 

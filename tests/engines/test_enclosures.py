@@ -8,7 +8,7 @@ from soundness.networks import NORMS, Layers, descend, pick, random_region, samp
 from soundness.trials import misses
 
 from tightmax import ops
-from tightmax.core.input_set import DUAL_NORM
+from tightmax.core.sets.balls import DUAL_NORM
 from tightmax.core.options import Deadline, Options
 from tightmax.engines.backward import lower_bounds
 from tightmax.engines.forward.propagation import Effort, enclose

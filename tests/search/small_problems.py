@@ -24,7 +24,7 @@ import tightmax as tm
 from tightmax import ops
 from tightmax.core.constant import Constant
 from tightmax.core.graph import Graph
-from tightmax.core.input_set import InputSet
+from tightmax.core.sets import InputSet
 from tightmax.core.options import Deadline, Options
 from tightmax.engines.forward.propagation import Effort, enclose
 from tightmax.engines.intervals import Undefined

@@ -15,7 +15,7 @@ from soundness.trials import random_positions
 
 import tightmax as tm
 from tightmax import ops
-from tightmax.core.casting import cast
+from tightmax.core.tensors import cast
 from tightmax.core.constant import Constant
 from tightmax.core.interval import Interval
 from tightmax.core.options import Deadline

@@ -9,7 +9,7 @@ from soundness import exact
 from soundness.networks import ACTIVATIONS, NEED_POSITIVE, pick, tensor
 
 from tightmax import ops
-from tightmax.core.input_set import InputSet
+from tightmax.core.sets import InputSet
 from tightmax.core.interval import Interval
 from tightmax.search.condensed.monotone import fix_monotone_inputs
 from tightmax.search.condensed.problem import added, pieces, residue_range

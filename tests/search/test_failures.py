@@ -15,7 +15,7 @@ from soundness.trials import short_round, short_search
 
 import tightmax as tm
 from tightmax import ops
-from tightmax.core.input_set import InputSet
+from tightmax.core.sets import InputSet
 from tightmax.core.options import Deadline, OutOfTime
 from tightmax.engines.forward.propagation import Effort
 from tightmax.search import input_splitting, strategy

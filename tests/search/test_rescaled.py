@@ -11,7 +11,7 @@ from soundness import exact
 from soundness.networks import pick, tensor
 
 from tightmax import ops
-from tightmax.core.input_set import InputSet
+from tightmax.core.sets import InputSet
 from tightmax.core.interval import Interval
 from tightmax.search.condensed.certificate_choice import choose_certificate
 from tightmax.search.condensed.monotone import fix_monotone_inputs

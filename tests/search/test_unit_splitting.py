@@ -17,7 +17,7 @@ from search.small_problems import OPTIONS
 from soundness.clock import after_batches
 from soundness.networks import pick, tensor
 
-from tightmax.core.casting import cast
+from tightmax.core.tensors import cast
 from tightmax.core.interval import Interval
 from tightmax.search.condensed.unit_splitting import Lagrangian, Pace, UnitSplitting
 

@@ -10,7 +10,7 @@ import tightmax as tm
 from tightmax import ops
 from tightmax.core.constant import Constant
 from tightmax.core.graph import Graph, Network, Node
-from tightmax.core.input_set import InputSet
+from tightmax.core.sets import InputSet
 from tightmax.engines.intervals import Undefined, interval_bounds
 from tightmax.ops.elementwise import Elementwise
 

@@ -17,7 +17,7 @@ from soundness.clock import counted_branching
 from soundness.networks import as_network, descend, pick, random_specimen, samples, tensor
 
 import tightmax as tm
-from tightmax.core.casting import cast
+from tightmax.core.tensors import cast
 from tightmax.core.properties import Case, Inequality, Property, Variable
 from tightmax.engines.backward import lower_plane
 from tightmax.engines.forward.packed_products import PackedProduct

@@ -4,13 +4,17 @@ A matrix `P` (..., n, n) stands for the vectors `δ` with `(λ·δ)² ≤ λᵀP
 `L` with `P ⪯ LLᵀ` writes the same vectors as `L·u` with `‖u‖₂ ≤ 1`.
 """
 
+import math
+
 import torch
 from torch import Tensor
 
+from tightmax.core.batching import agreed, anywhere
+from tightmax.core.tensors import PIECE, by_pieces, pieces
 from tightmax.core.rounding import FLOOR, LIBRARY_ULPS, TINY, gamma, inflate, length
 
-# Elements of scratch space for one piece of a pairwise computation.
-_PIECE = 2**22
+# Multiplications for the pairs of one `largest_dot` that get a bound of their own.
+_PAIR_WORK = 2**32
 # Past this size, checking a guess at an eigenvalue is cheaper than powering the matrix.
 _LARGE = 192
 _REWEIGHTINGS = 2
@@ -35,7 +39,7 @@ def factor(matrix: Tensor, steps: int) -> Tensor:
     margin = max(4 * size * gamma(steps + size), 2.0**-30)
     diagonal(unit).fill_(1 + margin)
     root, failed = torch.linalg.cholesky_ex(unit)
-    if failed.any():
+    if anywhere(failed):
         eye = torch.eye(size, dtype=matrix.dtype, device=matrix.device)
         root = torch.where(failed[..., None, None] == 0, root, eye * (size + 1) ** 0.5)
     return root * scale[..., None]
@@ -70,11 +74,17 @@ def largest_singular_value(matrix: Tensor) -> Tensor:
     The matrix is scaled to Frobenius norm 1 first, so that the powers cannot underflow. Each
     product then loses at most a share `n·γ_n` of the largest eigenvalue.
     """
-    size = max(matrix.shape[-2:])
+    matrix = matrix.mT if matrix.shape[-2] < matrix.shape[-1] else matrix
+    found = by_pieces(_largest_singular_values, matrix.reshape(-1, *matrix.shape[-2:]))
+    return found.reshape(matrix.shape[:-2])
+
+
+def _largest_singular_values(matrix: Tensor) -> Tensor:
+    size = matrix.shape[-2]
     scale = length(matrix, _MATRIX)
-    power = matrix / scale[..., None, None]
-    power = power.mT @ power
-    if size > _LARGE and (found := _checked_eigenvalue(power)) is not None:
+    unit = matrix / scale[..., None, None]
+    power = torch.cat([rows @ unit for rows in pieces(unit.mT, -2)], -2)
+    if power.shape[-1] > _LARGE and (found := _checked_eigenvalue(power)) is not None:
         return inflate(scale * found.sqrt(), 8 * size * size)
     for _ in range(3):
         power = power.mT @ power
@@ -94,19 +104,52 @@ def _checked_eigenvalue(matrix: Tensor) -> Tensor | None:
     guess = 1.2 * growth
     eye = torch.eye(matrix.shape[-1], dtype=matrix.dtype, device=matrix.device)
     failed = torch.linalg.cholesky_ex((guess * eye - matrix).detach())[1]
-    return None if failed.any() else guess[..., 0, 0]
+    return None if agreed(failed.any()) else guess[..., 0, 0]
+
+
+def row_lengths(generators: Tensor, dual: float, axis: int) -> Tensor:
+    """Bound on the length of `Σ_g G_g·u_g` along `axis`, for generators (groups, slots, *shape).
+
+    With `s = ‖G‖_F`, it is at most `√Σs` times the spectral norm of all the `G/√s` side by side.
+    An ℓ1 ball reaches furthest at a vertex.
+    """
+    generators = generators.flatten(0, 1)[:, None] if dual == 1 else generators
+    steps = 4 * (math.prod(generators.shape[:2]) + generators.shape[axis])
+
+    def of_rows(rows: Tensor) -> Tensor:
+        if dual == math.inf:
+            return length(rows).amax(-1).sum(-1)
+        sizes = length(rows, _MATRIX)
+        scaled = (rows * sizes.rsqrt()[..., None, None]).flatten(1, 2)
+        return torch.fmin(sizes.sum(1), sizes.sum(1).sqrt() * largest_singular_value(scaled))
+
+    rows = generators.movedim(axis, -1)
+    found = by_pieces(of_rows, rows.reshape(*rows.shape[:2], -1, rows.shape[-1]).movedim(2, 0))
+    return inflate(found, steps).reshape(*rows.shape[2:-1], 1).movedim(-1, axis)
 
 
 def largest_dot(left: Tensor, right: Tensor) -> Tensor:
-    """Bound on `|a·b|` for each pair of factors (..., m, k, k) and (..., n, k, k): (..., m, n)."""
-    size = left.shape[-1]
-    rows = max(1, _PIECE // right.numel())
-    pieces = [
-        largest_singular_value(torch.einsum("...ida,...jdb->...ijab", piece, right))
-        for piece in left.split(rows, -3)
-    ]
-    norms = length(left, _MATRIX)[..., None] * length(right, _MATRIX)[..., None, :]
-    return inflate(torch.cat(pieces, -2) + gamma(size) * norms)
+    """Bound on `|a·b|` for each pair of factors (..., m, k, k) and (..., n, k, k): (..., m, n).
+
+    It is `‖LᵀR‖₂` for as many of the largest `L` as the work allows, and `‖L‖₂·‖R‖₂` for the rest.
+    """
+    size, lengths = left.shape[-1], length(left, _MATRIX)
+
+    def paired(chosen: Tensor) -> Tensor:
+        rows = chosen.split(max(1, PIECE // right.numel()), -3)
+        products = (torch.einsum("...ida,...jdb->...ijab", own, right) for own in rows)
+        return torch.cat([*map(largest_singular_value, products)], -2)
+
+    count = _PAIR_WORK // (right.numel() * size)
+    if count >= lengths.shape[-1]:
+        found = paired(left)
+    else:
+        found = largest_singular_value(left)[..., None] * largest_singular_value(right)[..., None, :]
+        if count:
+            top = lengths.topk(count).indices[..., None]
+            tight = paired(left.take_along_dim(top[..., None], -3))
+            found = found.scatter(-2, top.expand_as(tight), tight)
+    return inflate(found + gamma(size) * lengths[..., None] * length(right, _MATRIX)[..., None, :])
 
 
 def weighted_sum(weights: Tensor, factors: Tensor) -> Tensor:

@@ -1,12 +1,16 @@
 """The immutable graph that both readers produce and every engine walks."""
 
+import math
 from collections.abc import Callable
 from dataclasses import KW_ONLY, dataclass
+from functools import cached_property
 from typing import Protocol
 
 import numpy as np
 import torch
 from torch import Tensor
+
+from tightmax.core.tensors import numbers_in
 
 Shape = tuple[int, ...]
 
@@ -28,6 +32,17 @@ class Node:
     name: str
 
 
+@dataclass(frozen=True)
+class Size:
+    """Counts of numbers. `work` estimates the multiplications of one evaluation."""
+
+    entries: int
+    largest_value: int
+    weights: int
+    largest_weight: int
+    work: float
+
+
 @dataclass(frozen=True, eq=False)
 class Graph:
     """A function of one tensor. Value 0 is the input, and `nodes[i]` makes value `i + 1`.
@@ -46,6 +61,22 @@ class Graph:
     def shape_of(self, value: int) -> Shape:
         return self.nodes[value - 1].shape if value else self.input_shape
 
+    @cached_property
+    def readers(self) -> list[list[int]]:
+        """By value, the values that are made directly from it, in order."""
+        found: list[list[int]] = [[] for _ in range(len(self.nodes) + 1)]
+        for value, node in enumerate(self.nodes, 1):
+            for source in node.inputs:
+                found[source].append(value)
+        return found
+
+    @cached_property
+    def size(self) -> Size:
+        values = [math.prod(self.shape_of(value)) for value in range(len(self.nodes) + 1)]
+        weights = [0, *(numbers_in(node.op) for node in self.nodes)]
+        work = sum(value * (1 + weight**0.5) for value, weight in zip(values, weights, strict=True))
+        return Size(sum(values), max(values), sum(weights), max(weights), work)
+
     def then(self, op: Operator, shape: Shape, name: str) -> Graph:
         """This graph with one more operator on its output."""
         node = Node(op, (len(self.nodes),), shape, name)
@@ -59,7 +90,14 @@ class Graph:
         return values
 
     def evaluate(self, batch: Tensor) -> Tensor:
-        return self.trace(batch)[-1]
+        """The output. No other value outlives its last reader."""
+        values = {0: batch}
+        for value, node in enumerate(self.nodes, 1):
+            values[value] = node.op.evaluate(*(values[source] for source in node.inputs))
+            for source in node.inputs:
+                if self.readers[source][-1] == value:
+                    values.pop(source, None)
+        return values[len(self.nodes)]
 
 
 @dataclass(frozen=True, eq=False, repr=False)

@@ -9,16 +9,16 @@ from tightmax.errors import InputError
 
 @dataclass(frozen=True)
 class Options:
-    """`softmax` names a relaxation (None takes the tighter per row); `memory` is in gigabytes."""
+    """`softmax` names a relaxation, and `memory` is in gigabytes. None leaves the choice to us."""
 
     softmax: str | None = None
     attack: bool = True
     branch: bool = True
     device: str = "cpu"
-    memory: float = 1.5
+    memory: float | None = None
 
     def __post_init__(self) -> None:
-        if not self.memory > 0:
+        if self.memory is not None and not self.memory > 0:
             raise InputError(f"memory must be a positive number of gigabytes, not {self.memory}")
 
 

@@ -1,7 +1,7 @@
 """The regions that users describe: boxes and balls."""
 
 import math
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, Literal
 
 import numpy as np
@@ -9,10 +9,11 @@ import torch
 from torch import Tensor
 
 from tightmax.core.graph import Shape
-from tightmax.core.input_set import Balls, InputSet
+from tightmax.core.sets import BallSet, BoxSet, InputSet
 from tightmax.core.interval import Interval
 from tightmax.core.rounding import round_down, round_up
 from tightmax.core.settings import exact_subnormals
+from tightmax.core.tensors import replaced
 from tightmax.errors import InputError
 
 # What a ball's norm runs over: one axis, the whole input (None), or whichever suits `where`.
@@ -70,7 +71,7 @@ class Box:
     def input_set(self, shape: Shape) -> InputSet:
         ends = self._ends.lower, self._ends.upper
         box = Interval(*(fitted(end, shape) if end.dim() else end.expand(shape) for end in ends))
-        return InputSet(box, box)
+        return BoxSet(box, box)
 
 
 @dataclass(frozen=True, eq=False)
@@ -111,12 +112,12 @@ class Ball:
         if self.clip is not None:
             limits = self._limits(x)
             box, inner = box.meet(limits), inner.meet(limits)
-        balls = None
+        found: InputSet = BoxSet(box, inner)
         if float(self.norm) != math.inf and free.any():
             axes = range(x.dim()) if axis is None else [axis % x.dim()]
             from_end = tuple(each - x.dim() for each in axes)
-            balls = Balls(x, float(radius), int(float(self.norm)), from_end, free)
-        object.__setattr__(self, "_set", InputSet(box, inner, balls))
+            found = BallSet(box, inner, x, radius.detach(), int(float(self.norm)), from_end, free)
+        object.__setattr__(self, "_set", found)
 
     def _free_entries(self, x: Tensor, axis: int | None) -> Tensor:
         if self.where is None:
@@ -147,18 +148,13 @@ class Ball:
         return Interval(lower, upper)
 
     def input_set(self, shape: Shape) -> InputSet:
-        own, balls = self._set, self._set.balls
-        box, inner = (
-            Interval(fitted(ends.lower, shape), fitted(ends.upper, shape))
-            for ends in (own.box, own.inner)
-        )
-        if balls is not None:
-            centre, free = balls.centre.reshape(shape), balls.free.reshape(shape)
-            balls = Balls(centre, balls.radius, balls.norm, _same_axes(balls, shape), free)
-        return InputSet(box, inner, balls)
+        found = replaced(self._set, lambda own: fitted(own, shape) if own.dim() else own)
+        if isinstance(found, BallSet) and isinstance(self._set, BallSet):
+            return replace(found, axes=_same_axes(self._set, shape))
+        return found
 
 
-def _same_axes(balls: Balls, shape: Shape) -> tuple[int, ...]:
+def _same_axes(balls: BallSet, shape: Shape) -> tuple[int, ...]:
     """The axes of `shape` that hold the entries which `balls.axes` hold."""
     own = balls.centre.shape
     if math.prod(own[axis] for axis in balls.axes) == math.prod(shape):

@@ -8,8 +8,10 @@ from itertools import accumulate
 import torch
 from torch import Tensor
 
+from tightmax.core.budget import Budget, Use
 from tightmax.core.graph import Graph
-from tightmax.core.input_set import InputSet, contract
+from tightmax.core.sets import InputSet
+from tightmax.core.tensors import contract
 from tightmax.core.interval import Interval
 from tightmax.core.options import Options
 from tightmax.core.rounding import FLOOR, TINY, gamma
@@ -57,11 +59,13 @@ class Enclosure:
     region: InputSet
     boxes: tuple[Interval, ...]
     relaxations: tuple[Relaxation, ...]
+    size: int  # the numbers that they hold
 
-    @property
+    @cached_property
     def entries(self) -> int:
         """The numbers that one row of weights passes through on its way back."""
-        return sum(box.lower.numel() for box in self.boxes)
+        scratch = sum(relaxation.scratch for relaxation in self.relaxations)
+        return sum(box.lower.numel() for box in self.boxes) + scratch // 8
 
     @cached_property
     def underflow(self) -> Tensor:
@@ -74,9 +78,9 @@ class Enclosure:
         stops = accumulate(2 * box.lower.numel() for box in self.boxes)
         return sizes.mul_(FLOOR).cumsum(0)[[stop - 1 for stop in stops]] + TINY
 
-    def rows_within(self, options: Options) -> int:
-        """How many rows of weights to carry back at once, to stay in the budget and the cache."""
-        return max(1, int(min(options.memory * 1e9 / 100, 2**24) / self.entries))
+    def rows_within(self, budget: Budget) -> int:
+        """How many rows of weights to carry back at once."""
+        return min(budget.passes(Use.BACKWARD, self.graph), budget.count(Use.BACKWARD, self.entries)) or 1
 
 
 @dataclass

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 
+from tightmax.core.budget import Budget
 from tightmax.core.graph import Graph, Node
 from tightmax.core.interval import Interval
 from tightmax.ops import NonlinearOp, Op
@@ -17,11 +18,12 @@ def check_domain(node: Node, boxes: Sequence[Interval]) -> None:
         raise Undefined(f"the input of layer {node.name!r} may leave the domain of its {kind}")
 
 
-def interval_bounds(graph: Graph, box: Interval) -> Interval:
+def interval_bounds(graph: Graph, box: Interval, budget: Budget | None = None) -> Interval:
     boxes = [box]
     for node in graph.nodes:
         assert isinstance(node.op, Op)
         inputs = [boxes[source] for source in node.inputs]
         check_domain(node, inputs)
-        boxes.append(node.op.interval(*inputs))
+        with (budget or Budget()).watch(graph.size.work / 64):
+            boxes.append(node.op.interval(*inputs))
     return boxes[-1]

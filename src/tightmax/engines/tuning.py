@@ -1,38 +1,20 @@
-"""Choosing the positions of relaxations, by projected gradient ascent in float32."""
+"""Backward bounds on chosen entries, with the relaxations' positions tuned in float32."""
 
 import math
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
-from tightmax.core.casting import cast
+from tightmax.core.ascent import Ascent
+from tightmax.core.batching import anywhere, largest, with_gradient
+from tightmax.core.budget import Budget
 from tightmax.core.interval import Interval
-from tightmax.core.options import Deadline, Options
+from tightmax.core.options import Deadline
+from tightmax.core.tensors import cast
 from tightmax.engines.backward import ByValue, Enclosure, Record, lower_bounds, lower_plane
 from tightmax.ops.nonlinear import unit_rows
-
-
-@dataclass
-class Ascent:
-    """Adam's steps (Kingma and Ba, 2015), with short memories that suit a piecewise linear goal."""
-
-    rate: float
-    decay: float
-    steps: int = 0
-    mean: Tensor | float = 0.0
-    power: Tensor | float = 0.0
-
-    def step(self, gradient: Tensor) -> Tensor:
-        gradient = gradient.nan_to_num(0.0, 0.0, 0.0)
-        if isinstance(self.mean, Tensor) and isinstance(self.power, Tensor):
-            self.mean.lerp_(gradient, 0.4)
-            self.power.lerp_(gradient.square(), 0.1)
-        else:
-            self.mean, self.power = gradient.clone(), gradient.square()
-        self.steps += 1
-        rate = self.rate * self.decay ** (self.steps - 1)
-        return (self.power + 1e-30).rsqrt_().mul_(self.mean).mul_(rate)
 
 
 def starting_positions(enclosure: Enclosure, objective: ByValue) -> dict[int, Tensor]:
@@ -65,36 +47,57 @@ def tuned_positions(
     best, chosen = flat.new_full((len(flat),), -math.inf), flat.clone()
     ascent = Ascent(0.4, 0.1 ** (1 / max(steps, 1)))
     for step in range(steps + 1):
-        with torch.enable_grad():
-            found = lower_bounds(rough, objective, unflattened(flat.requires_grad_()))
-            score = found.sum()
-        with torch.no_grad():
-            chosen = torch.where((found > best)[:, None], flat, chosen)
-            best = torch.maximum(best, found)
-            if step == steps or (best > goal).all() or deadline.remaining <= 0:
-                break
-            flat = (flat + ascent.step(torch.autograd.grad(score, flat)[0])).clamp_(0, 1)
+        found, gradient = with_gradient(
+            lambda joined: lower_bounds(rough, objective, unflattened(joined)), flat
+        )
+        chosen = torch.where((found > best)[:, None], flat, chosen)
+        best = torch.maximum(best, found)
+        if step == steps or not anywhere(~(best > goal)) or deadline.remaining <= 0:
+            break
+        flat = (flat + ascent.step(gradient())).clamp(0, 1)
     return unflattened(chosen.double().clamp(0, 1))
 
 
-def narrowed(
+@dataclass(frozen=True, eq=False)
+class Tightened:
+    """A range after one more batch of backward `rows`, and the positions that were tuned for them.
+
+    Of `n` flat entries, row `i` is the lower end of entry `i`, and row `n + i` its upper end.
+    """
+
+    box: Interval
+    rows: Tensor
+    positions: dict[int, Tensor]
+
+
+def tightened(
     enclosure: Enclosure,
     value: int,
     box: Interval,
-    entries: Tensor,
+    urgency: Tensor,
+    most: int,
     steps: int,
-    options: Options,
-    deadline: Deadline,
-) -> Interval:
-    """A value's `box`, met with backward bounds on as many of these flat entries as time allows."""
-    lower, upper = box.lower.flatten(), box.upper.flatten()
-    for chosen in entries.split(max(1, enclosure.rows_within(options) // 2)):
-        if deadline.remaining <= 0:
-            break
-        rows = unit_rows(chosen, box.lower)
-        objective = {value: torch.cat([rows, -rows])}
-        positions = tuned_positions(enclosure, objective, steps, deadline) if steps else None
-        below, above = lower_bounds(enclosure, objective, positions).chunk(2)
-        lower = lower.scatter(0, chosen, torch.fmax(lower[chosen], below))
-        upper = upper.scatter(0, chosen, torch.fmin(upper[chosen], -above))
-    return Interval(lower.reshape(box.lower.shape), upper.reshape(box.lower.shape))
+    budget: Budget,
+    goal: Tensor | None = None,
+) -> Iterator[Tightened]:
+    """Meet a value's `box` with backward bounds on the `most` rows of highest `urgency` above 0.
+
+    Tuning stops once the rows of a batch pass their `goal`.
+    """
+    size, shape = box.lower.numel(), box.lower.shape
+    ends = torch.cat([box.lower.flatten(), -box.upper.flatten()])
+    count = min(most, int(largest((urgency > 0).sum())))
+    order = urgency.argsort(descending=True, stable=True)[:count]
+    for rows in order.split(enclosure.rows_within(budget)) if count else ():
+        signs = torch.where(rows < size, 1, -1).reshape(-1, *[1] * len(shape))
+        objective, positions = {value: unit_rows(rows % size, box.lower) * signs}, {}
+        with budget.watch(len(rows) * enclosure.entries / 8):
+            if steps:
+                level = math.inf if goal is None else goal[rows]
+                until = budget.deadline.share(0.8)
+                positions = tuned_positions(enclosure, objective, steps, until, level)
+            found = lower_bounds(enclosure, objective, positions)
+        found = torch.where(urgency[rows] > 0, torch.fmax(ends[rows], found), ends[rows])
+        ends = ends.scatter(0, rows, found)
+        box = Interval(ends[:size].reshape(shape), -ends[size:].reshape(shape))
+        yield Tightened(box, rows, positions)

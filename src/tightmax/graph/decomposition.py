@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from tightmax import ops
-from tightmax.core.casting import cast
+from tightmax.core.tensors import cast
 from tightmax.core.constant import Constant
 from tightmax.core.graph import Graph, Node
 from tightmax.core.interval import Interval

@@ -1,13 +1,17 @@
 """Affine maps with weights."""
 
+import math
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
+from tightmax.core.row_balls import RowBalls
+from tightmax.core.ellipsoids import largest_singular_value
+from tightmax.core.tensors import PIECE, by_pieces
 from tightmax.core.constant import Constant
 from tightmax.core.graph import Shape
-from tightmax.core.rounding import gamma
+from tightmax.core.rounding import gamma, inflate, length
 from tightmax.ops.base import LinearOp
 
 
@@ -33,6 +37,9 @@ class Shift(LinearOp):
     def rounding(self, *magnitudes: Tensor) -> Tensor:
         return gamma(1) * magnitudes[0] + self.offset.slack(gamma(1))
 
+    def on_balls(self, balls: RowBalls, box: Tensor) -> RowBalls:
+        return balls
+
 
 @dataclass(frozen=True, eq=False)
 class Scale(LinearOp):
@@ -51,6 +58,10 @@ class Scale(LinearOp):
 
     def rounding(self, *magnitudes: Tensor) -> Tensor:
         return magnitudes[0] * self.factor.slack(gamma(1))
+
+    def on_balls(self, balls: RowBalls, box: Tensor) -> RowBalls:
+        sizes = inflate(self.factor.value.abs()).expand_as(box)
+        return balls.stretched(box, sizes.amax(balls.axis, keepdim=True))
 
 
 @dataclass(frozen=True, eq=False)
@@ -72,6 +83,13 @@ class Dense(LinearOp):
 
     def rounding(self, *magnitudes: Tensor) -> Tensor:
         return magnitudes[0] @ self.weight.slack(gamma(max(self.weight.value.shape[-2:])))
+
+    def on_balls(self, balls: RowBalls, box: Tensor) -> RowBalls:
+        weight = self.weight.value
+        row, entry = largest_singular_value(weight), inflate(length(weight, -2), weight.shape[-2])
+        if weight.dim() > 2:
+            row, entry = row[..., None, None], entry[..., None, :]
+        return RowBalls(balls.box, balls.along(-1), -1).stretched(box, row, entry)
 
 
 def _product(batch: Tensor, matrix: Tensor) -> Tensor:
@@ -101,6 +119,9 @@ class Centre(LinearOp):
         size = magnitudes[0].shape[-1]
         return gamma(size + 2) * (magnitudes[0] + magnitudes[0].mean(-1, keepdim=True))
 
+    def on_balls(self, balls: RowBalls, box: Tensor) -> RowBalls:
+        return RowBalls.of(box, balls.along(-1))
+
 
 @dataclass(frozen=True, eq=False)
 class Conv(LinearOp):
@@ -119,16 +140,13 @@ class Conv(LinearOp):
     groups: int = 1
 
     def _convolve(self, batch: Tensor, kernel: Tensor, extra: list[int] | None = None) -> Tensor:
-        result = torch.convolution(
+        settings = None, self.stride, self.padding, self.dilation, extra is not None
+        ends = extra or [0] * len(self.stride)
+        # torch copies each image once for each place in the kernel.
+        result = by_pieces(
+            lambda images: torch.convolution(images, kernel, *settings, ends, self.groups),
             batch.flatten(0, 1),
-            kernel,
-            None,
-            self.stride,
-            self.padding,
-            self.dilation,
-            extra is not None,
-            extra or [0] * len(self.stride),
-            self.groups,
+            PIECE / math.prod(kernel.shape[2:]),
         )
         return result.unflatten(0, batch.shape[:2])
 
@@ -149,5 +167,5 @@ class Conv(LinearOp):
 
     def rounding(self, *magnitudes: Tensor) -> Tensor:
         kernel = self.weight.value
-        length = max(kernel.shape[:2]) * kernel[0, 0].numel()
-        return self._convolve(magnitudes[0][None], self.weight.slack(gamma(length)))[0]
+        terms = max(kernel.shape[:2]) * kernel[0, 0].numel()
+        return self._convolve(magnitudes[0][None], self.weight.slack(gamma(terms)))[0]

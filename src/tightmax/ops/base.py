@@ -6,6 +6,7 @@ from typing import ClassVar
 import torch
 from torch import Tensor
 
+from tightmax.core.row_balls import RowBalls
 from tightmax.core.interval import Interval
 from tightmax.core.rounding import TINY, inflate
 
@@ -42,6 +43,11 @@ class LinearOp(Op):
     def bias(self) -> Tensor | None:
         return None
 
+    @property
+    def left_factor(self) -> Tensor | None:
+        """`M`, if the map is `M @ x` over the last two axes."""
+        return None
+
     @abstractmethod
     def apply(self, *inputs: Tensor) -> Tensor:
         """`W·x`, without the bias."""
@@ -56,6 +62,14 @@ class LinearOp(Op):
     def absolute(self, *inputs: Tensor) -> Tensor:
         """`|W|·x`. The default serves maps whose entries are all 0 or 1."""
         return self.apply(*inputs)
+
+    def term_sizes(self, magnitudes: Tensor) -> Tensor:
+        """The sum of the sizes of the terms behind each entry, before any of them cancel."""
+        return self.absolute(magnitudes)
+
+    def on_balls(self, balls: RowBalls, box: Tensor) -> RowBalls | None:
+        """Around the image of `balls`, given its `box`. None if nothing more is known. No batch."""
+        return None
 
     def influence(self, position: int, marks: Tensor) -> Tensor:
         return self.absolute(marks)

@@ -9,6 +9,7 @@ from typing import ClassVar
 import torch
 from torch import Tensor
 
+from tightmax.core.batching import agreed, anywhere, largest
 from tightmax.core.interval import Interval
 from tightmax.core.rounding import LIBRARY_ULPS, TINY, gamma, term_size
 from tightmax.ops.elementwise import Elementwise, Fan, FanLines, Lines
@@ -62,7 +63,7 @@ class Curve(Elementwise):
         )
 
     def is_defined_on(self, *inputs: Interval) -> bool:
-        return bool(self._domain(inputs[0]).all())
+        return agreed(self._domain(inputs[0]).all())
 
     def slopes(self, box: Interval) -> Interval:
         values = self.derivative(torch.stack(self._knots(box)))
@@ -87,7 +88,7 @@ class Curve(Elementwise):
         above = Fan(slope, -self._least(box, slope, -1)).widened(box, 1, terms)
         # An unbounded range, or one on which the curve overflows, gets level lines.
         finite = (below.intercept + above.intercept).isfinite().all(0) & self._domain(box)
-        if not finite.all():
+        if anywhere(~finite):
             level, slope = self.interval(box), torch.where(finite, slope, 0.0)
             margin = gamma(terms + 8) * level.magnitude
             below = Fan(slope, torch.where(finite, below.intercept, level.lower - margin))
@@ -106,17 +107,20 @@ class Curve(Elementwise):
 
         knots = self._knots(box)
         heights = [height(knot) for knot in knots]
-        widest = float((box.upper - box.lower).detach().nan_to_num(0, 0).max())
+        widest = (box.upper - box.lower).detach().nan_to_num(0, 0).max()
+        halvings = (7 + (1 + widest).log2().ceil()).clamp_max(64)
+        wanted = torch.arange(int(largest(halvings)), device=widest.device) < halvings
         for index, (start, end) in enumerate(pairwise(knots)):
             convex = self._is_convex(index, box, sign)
-            if not convex.any():
+            if not anywhere(convex):
                 continue
             low, high = start.expand_as(slope), end.expand_as(slope)
-            for _ in range(min(7 + math.ceil(math.log2(1 + widest)), 64)):
+            for goes_on in wanted:
                 middle = low / 2 + high / 2
                 with torch.no_grad():
                     falling = tilt(middle) < 0
-                low, high = torch.where(falling, middle, low), torch.where(falling, high, middle)
+                low = torch.where(falling & goes_on, middle, low)
+                high = torch.where(falling >= goes_on, high, middle)
             middle = low / 2 + high / 2
             # A tilt whose sign was misjudged is within its noise, over at most the whole piece.
             doubt = _NOISE * (self.derivative(middle).abs() + slope.abs() + self.coarse)
@@ -161,7 +165,7 @@ class Bowl(Curve):
         tilt = (slopes[2] - chord).abs() + _NOISE * slopes[2].abs()
         near = heights[2] - error[2] - tilt * (box.upper - box.lower) * (1 + _NOISE)
         far = (heights + error)[:2].amax(0)
-        if not ((near + far + slopes.sum(0)).isfinite() & self._domain(box)).all():
+        if not agreed(((near + far + slopes.sum(0)).isfinite() & self._domain(box)).all()):
             return super().lines(box, terms)
         intercepts = Interval(torch.where(side > 0, near, -far), torch.where(side > 0, far, -near))
         return ChordAndTangents(self._tangents, terms, box, middle, side, chord, intercepts)

@@ -6,8 +6,13 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from tightmax.core.budget import Budget, Use
+from tightmax.core.batching import agreed, anywhere
+from tightmax.ops.spreads import AnySpread, DiagonalSpread, Spread
+from tightmax.ops.tangents import Chain, LeftProduct, RankOne, RowMatrices, identity_for
+from tightmax.ops.nonlinear import affords_matrices
 from tightmax.core.constant import Constant
-from tightmax.core.input_set import total
+from tightmax.core.tensors import total
 from tightmax.core.interval import Interval
 from tightmax.core.options import Options
 from tightmax.core.rounding import TINY, gamma, term_size
@@ -121,7 +126,7 @@ class Elementwise(NonlinearOp):
     def influence(self, position: int, marks: Tensor) -> Tensor:
         return marks
 
-    def relax(self, *inputs: Ranges, options: Options) -> Relaxed:
+    def relax(self, *inputs: Ranges, options: Options, budget: Budget) -> Relaxed:
         (x,) = inputs
         lines = self.lines(x.box, x.centre.numel())
         slope, gap = lines.band

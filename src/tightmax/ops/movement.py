@@ -2,15 +2,27 @@
 
 from dataclasses import dataclass
 
+import torch
 from torch import Tensor
 
+from tightmax.core.row_balls import RowBalls, length_of_runs
 from tightmax.core.graph import Shape
-from tightmax.core.rounding import gamma
+from tightmax.core.rounding import gamma, inflate
 from tightmax.ops.base import LinearOp
 
 
+class _Rearrangement(LinearOp):
+    def on_balls(self, balls: RowBalls, box: Tensor) -> RowBalls | None:
+        """Unless entries are copied, each run of a new row is a part of one old row."""
+        if box.dim() < -balls.axis or self.rounding(balls.box) is not None:
+            return None
+        rows = torch.arange(balls.radius.numel()).to(box).reshape(balls.radius.shape) + 1
+        radii, source = (self.apply(t.expand_as(balls.box)[None])[0] for t in (balls.radius, rows))
+        return RowBalls.of(box, length_of_runs(radii, source, balls.axis), balls.axis)
+
+
 @dataclass(frozen=True, eq=False)
-class Reshape(LinearOp):
+class Reshape(_Rearrangement):
     """The same values in row-major order, in another shape."""
 
     source: Shape
@@ -35,6 +47,10 @@ class Permute(LinearOp):
     def transpose(self, weights: Tensor) -> tuple[Tensor, ...]:
         return (weights.permute(0, *(self.order.index(i) + 1 for i in range(len(self.order)))),)
 
+    def on_balls(self, balls: RowBalls, box: Tensor) -> RowBalls:
+        axis = self.order.index(balls.axis % box.dim()) - box.dim()
+        return RowBalls(box, self.apply(balls.radius[None])[0], axis)
+
 
 def _spread(values: Tensor, axis: int, index: Tensor, size: int) -> Tensor:
     shape = list(values.shape)
@@ -43,7 +59,7 @@ def _spread(values: Tensor, axis: int, index: Tensor, size: int) -> Tensor:
 
 
 @dataclass(frozen=True, eq=False)
-class Gather(LinearOp):
+class Gather(_Rearrangement):
     """Entries `index` (one axis, repeats allowed) of an input axis of length `size`."""
 
     axis: int
@@ -62,7 +78,7 @@ class Gather(LinearOp):
 
 
 @dataclass(frozen=True, eq=False)
-class Scatter(LinearOp):
+class Scatter(_Rearrangement):
     """The input placed at distinct entries `index` of an axis of `size` zeros."""
 
     axis: int
@@ -96,6 +112,11 @@ class Sum(LinearOp):
     def rounding(self, *magnitudes: Tensor) -> Tensor:
         return gamma(self.size) * magnitudes[0].sum(self.axis, keepdim=True)
 
+    def on_balls(self, balls: RowBalls, box: Tensor) -> RowBalls:
+        terms = self.size**0.5 if self.axis == balls.axis % box.dim() else 1
+        radius = inflate(terms * balls.radius.sum(self.axis, keepdim=True), self.size)
+        return RowBalls.of(box, radius, balls.axis)
+
 
 @dataclass(frozen=True, eq=False)
 class Add(LinearOp):
@@ -109,3 +130,6 @@ class Add(LinearOp):
 
     def rounding(self, *magnitudes: Tensor) -> Tensor:
         return gamma(1) * (magnitudes[0] + magnitudes[1])
+
+    def on_balls(self, balls: RowBalls, box: Tensor) -> RowBalls:
+        return balls

@@ -12,7 +12,9 @@ from typing import Protocol
 import torch
 from torch import Tensor
 
-from tightmax.core.input_set import contract, total
+from tightmax.ops.spreads import AnySpread
+from tightmax.core.budget import Budget, Use
+from tightmax.core.tensors import contract, total
 from tightmax.core.interval import Interval
 from tightmax.core.options import Options
 from tightmax.core.rounding import TINY, gamma, inflate, length, underflow
@@ -39,28 +41,11 @@ class Ranges(Protocol):
     def ellipsoid(self, axis: int = -1) -> Tensor:
         """Factors (..., n, n) of an ellipsoid around `δ`, for each row along `axis`."""
 
+    def row_length(self, axis: int = -1) -> Tensor:
+        """Bound on `‖δ‖₂` for each row along `axis`, which stays with length 1."""
+
     def vertices(self) -> tuple[Tensor, Tensor] | None:
         """`g` and `r`, if each row of `δ` is `Σ_s u_s·g[s] + e` with `‖u‖₁ ≤ 1` and `|e| ≤ r`."""
-
-
-@dataclass(frozen=True, eq=False)
-class Spread:
-    """An error `Σ_s u_s·generators[s]`, with a vector `u` of its own in each row of the last axis.
-
-    `u` is in the unit ball of the norm whose dual is `dual`: 1 for a cube, 2 for a round ball, and
-    infinity for an ℓ1 ball.
-    """
-
-    generators: Tensor
-    dual: float
-
-    @property
-    def radius(self) -> Tensor:
-        return inflate(length(self.generators, 0, self.dual), len(self.generators))
-
-    def radius_along(self, weights: Tensor) -> Tensor:
-        products = torch.einsum("b...n,s...n->b...s", weights, self.generators)
-        return total(length(products, -1, self.dual))
 
 
 @dataclass(frozen=True)
@@ -96,6 +81,11 @@ class Relaxation(ABC):
     def lower(self, weights: Tensor, position: Tensor | None = None) -> Planes:
         """Sound in float64, rounding included, for any `position` with entries in [0, 1]."""
 
+    @property
+    def scratch(self) -> int:
+        """The numbers that `lower` makes for each item, if far more than the values have."""
+        return 0
+
     def start(self, weights: Tensor) -> Tensor | None:
         """The position that `lower` takes by default, batch first. None if nothing can be tuned."""
         return None
@@ -121,7 +111,7 @@ class Linearisation(Relaxation):
     tangents: tuple[LinearOp, ...]
     intercept: Tensor
     error: Tensor
-    spreads: tuple[Spread, ...]
+    spreads: tuple[AnySpread, ...]
 
     @classmethod
     def of(
@@ -130,7 +120,7 @@ class Linearisation(Relaxation):
         centre: Tensor,
         tangents: tuple[LinearOp, ...],
         error: Tensor,
-        spreads: tuple[Spread, ...] = (),
+        spreads: tuple[AnySpread, ...] = (),
     ) -> Linearisation:
         """Adds all rounding, and allows the centre a few roundings of its own size."""
         intercept, sizes = centre, centre.abs() + error + sum(s.radius for s in spreads)
@@ -138,7 +128,7 @@ class Linearisation(Relaxation):
             intercept = intercept - tangent.apply(ranges.centre[None])[0]
             # An unbounded entry spoils only the outputs that read it.
             lost = underflow(ranges.magnitude.nan_to_num(0, 0))
-            sizes = sizes + tangent.absolute(ranges.magnitude[None])[0] + lost
+            sizes = sizes + tangent.term_sizes(ranges.magnitude[None])[0] + lost
         steps = 2 * max(
             centre.numel(), *(n for ranges in inputs for n in (1, *ranges.centre.shape))
         )
@@ -162,34 +152,13 @@ class Relaxed:
     """The output's range, and the two faces of the relaxation. They may be one object."""
 
     box: Interval
-    linearisation: Linearisation | None  # None leaves the zonotope with the range alone
+    linearisation: Linearisation
     planes: Relaxation
-
-
-@dataclass(frozen=True, eq=False)
-class Flat(Relaxation):
-    """The output's range alone: `w·y ≥ w·centre − |w|·radius`."""
-
-    centre: Tensor
-    radius: Tensor
-    origins: tuple[Tensor, ...]  # a zero tensor shaped like each input
-
-    @classmethod
-    def of(cls, inputs: Sequence[Ranges], box: Interval) -> Flat:
-        centre = box.midpoint
-        radius = box.reach(centre) + gamma(centre.numel()) * box.magnitude
-        return cls(centre, radius, tuple(torch.zeros_like(ranges.centre) for ranges in inputs))
-
-    def lower(self, weights: Tensor, position: Tensor | None = None) -> Planes:
-        offset = contract(weights, self.centre) - contract(weights.abs(), self.radius)
-        return Planes(
-            tuple(zero.expand(len(weights), *zero.shape) for zero in self.origins), offset
-        )
 
 
 class NonlinearOp(Op):
     @abstractmethod
-    def relax(self, *inputs: Ranges, options: Options) -> Relaxed: ...
+    def relax(self, *inputs: Ranges, options: Options, budget: Budget) -> Relaxed: ...
 
     def is_defined_on(self, *inputs: Interval) -> bool:
         """Whether the operator has a real value everywhere in these boxes."""
@@ -198,8 +167,13 @@ class NonlinearOp(Op):
 
 def unit_rows(entries: Tensor, like: Tensor) -> Tensor:
     """A batch of weights, each of which picks one flat entry of a value shaped like `like`."""
-    rows = like.new_zeros(len(entries), like.numel())
-    return rows.scatter_(1, entries[:, None], 1.0).reshape(len(entries), *like.shape)
+    rows = entries[:, None] == torch.arange(like.numel(), device=entries.device)
+    return rows.to(like.dtype).reshape(len(entries), *like.shape)
+
+
+def affords_matrices(budget: Budget, rows: Tensor, axis: int = -1) -> bool:
+    """Whether each row along `axis` can have a square matrix."""
+    return budget.allows(Use.MATRICES, rows.numel() * rows.shape[axis])
 
 
 def reach(ranges: Ranges) -> Tensor:

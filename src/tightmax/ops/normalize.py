@@ -6,12 +6,16 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from tightmax.core.budget import Budget, Use
+from tightmax.core.batching import agreed, anywhere
+from tightmax.ops.spreads import AnySpread, DiagonalSpread, Spread
+from tightmax.ops.tangents import Chain, LeftProduct, RankOne, RowMatrices, identity_for
+from tightmax.ops.nonlinear import affords_matrices
 from tightmax.core import ellipsoids, rounding
 from tightmax.core.interval import Interval
 from tightmax.core.options import Options
 from tightmax.core.rounding import gamma, inflate, round_down, round_up
-from tightmax.ops.nonlinear import Flat, Linearisation, NonlinearOp, Ranges, Relaxed, Spread, reach
-from tightmax.ops.tangents import Contraction, Stretch, has_room_for_matrices, identity_for
+from tightmax.ops.nonlinear import Linearisation, NonlinearOp, Ranges, Relaxed, reach
 
 # The ellipsoid is cut into this many slices across the centre's direction.
 SLICES = 48
@@ -51,7 +55,7 @@ class _Slices:
 
     unit: Tensor  # ĉ
     length: Tensor  # of the centre
-    across: Tensor  # V
+    across: Tensor | None  # V; None if the ellipsoid is a ball
     axis: Tensor
     lean: Tensor  # V·axis
     span: Tensor  # at least ‖V·u‖
@@ -67,17 +71,22 @@ class _Slices:
         return torch.maximum(self.z[0], -self.z[1]).clamp(0, _LONG)
 
     @classmethod
-    def of(cls, x: Ranges) -> _Slices:
-        factor, noise = x.ellipsoid(), gamma(4 * x.centre.shape[-1] + 16)
-        unit, length = _direction(x.centre)
-        along = (unit[..., None, :] @ factor)[..., 0, :]
-        axis, depth = _direction(along)
-        across = torch.addcmul(factor, unit[..., None], along[..., None, :], value=-1)
-        lean = (across @ axis[..., None])[..., 0]
-        size = _length(factor.flatten(-2)) + _length(x.magnitude)
+    def of(cls, x: Ranges, budget: Budget) -> _Slices:
+        (unit, length), noise = _direction(x.centre), gamma(4 * x.centre.shape[-1] + 16)
+        if affords_matrices(budget, x.centre):
+            factor = x.ellipsoid()
+            along, size = (unit[..., None, :] @ factor)[..., 0, :], _length(factor.flatten(-2))
+            axis, depth = _direction(along)
+            across = torch.addcmul(factor, unit[..., None], along[..., None, :], value=-1)
+            lean = (across @ axis[..., None])[..., 0]
+            span = ellipsoids.largest_singular_value(across)[..., None]
+        else:
+            span = size = x.row_length()
+            (axis, depth), across, lean = _direction(span * unit), None, 0 * unit
+        size = size + _length(x.magnitude)
         doubt = noise * size + 4 * _SHORT
-        span = ellipsoids.largest_singular_value(across)[..., None] + doubt
-        known = x.radius_of(Contraction.of_rows(unit[..., None, :])) + doubt
+        span = span + doubt
+        known = x.radius_of(RowMatrices(unit[..., None, :])) + doubt
         steps = torch.linspace(-1, 1, SLICES + 1, dtype=unit.dtype, device=unit.device)
         knots = steps * (known / depth.clamp_min(_SHORT)).clamp_max(1) * (depth > 0)
         t = torch.stack([knots[..., :-1], knots[..., 1:]])
@@ -113,7 +122,7 @@ class Normalize(NonlinearOp):
         return marks.sum(-1, keepdim=True)
 
     def is_defined_on(self, *inputs: Interval) -> bool:
-        return self.eps > 0 or bool((self._energy(inputs[0]).lower > 0).all())
+        return self.eps > 0 or agreed((self._energy(inputs[0]).lower > 0).all())
 
     def _energy(self, box: Interval) -> Interval:
         """Range of `mean(x²) + eps`."""
@@ -135,12 +144,9 @@ class Normalize(NonlinearOp):
         limit = torch.full_like(box.lower, math.sqrt(box.lower.shape[-1]) * (1 + gamma(1)))
         return found.meet(Interval(-limit, limit))
 
-    def relax(self, *inputs: Ranges, options: Options) -> Relaxed:
+    def relax(self, *inputs: Ranges, options: Options, budget: Budget) -> Relaxed:
         (x,) = inputs
-        if not has_room_for_matrices(x.centre):
-            box = self.interval(x.box)
-            return Relaxed(box, None, Flat.of(inputs, box))
-        cut, size = _Slices.of(x), x.centre.shape[-1]
+        cut, size = _Slices.of(x, budget), x.centre.shape[-1]
         energy = Interval(
             round_down(cut.nearest.square() / size + self.eps, 4),
             round_up((cut.z.square().amax(0) + cut.aside.square()) / size + self.eps, 4),
@@ -172,22 +178,26 @@ class Normalize(NonlinearOp):
         polar, equatorial = (_largest(part.abs()) + least for part in (axial - shift, sideways))
         fit = _largest(((axial - shift) / polar).square() + (sideways / equatorial).square())
         polar, equatorial = (inflate((fit + noise).sqrt() * part) for part in (polar, equatorial))
-        bulge = ((polar - equatorial) * cut.lean)[..., None]
-        spheroid = torch.addcmul(equatorial[..., None] * cut.across, bulge, cut.axis[..., None, :])
 
         error = (noise * cut.size + 4 * _SHORT) * (_largest(scales) + slope + polar + equatorial)
         near = torch.maximum(polar, equatorial) * cut.span + wobble + error < root
         near = near & (cut.size < _LONG)
-        hull = x.vertices()
-        if hull is not None and len(hull[0]) >= MANY_VERTICES and near.all():
+        hull, whole = x.vertices(), root * (1 + noise)
+        rest: AnySpread
+        if hull is not None and len(hull[0]) >= MANY_VERTICES and agreed(near.all()):
             vertices, loose = hull
             stray = inflate(_largest((scales - scale).abs()))
             across = vertices - cut.unit * (vertices * cut.unit).sum(-1, keepdim=True)
             rest, shift = Spread(stray * across, math.inf), torch.zeros_like(shift)
             error = error + stray * (2 * _length(loose) + noise * cut.size + _SHORT)
+        elif cut.across is None:
+            radius = torch.where(near, inflate(equatorial * cut.span), whole)
+            rest = DiagonalSpread(radius.expand_as(x.centre), 2)
         else:
-            whole = root * (1 + noise) * identity_for(x.centre)
-            rest = Spread(torch.where(near[..., None], spheroid, whole).movedim(-1, 0), 2)
+            bulge = ((polar - equatorial) * cut.lean)[..., None]
+            factor = torch.addcmul(equatorial[..., None] * cut.across, bulge, cut.axis[..., None, :])
+            ball = whole * identity_for(x.centre)
+            rest = Spread.of_ellipsoids(torch.where(near[..., None], factor, ball))
         centre, scale, slope, unit, error, wobble = (
             torch.where(near, part, 0.0)
             for part in (
@@ -196,7 +206,8 @@ class Normalize(NonlinearOp):
             )
         )
         spreads = Spread((wobble * unit)[None], 1), rest
-        return Linearisation.of((x,), centre, (Stretch(unit, slope, scale),), error, spreads)
+        tangent = RankOne(scale, unit, (slope - scale) * unit, torch.maximum(slope, scale))
+        return Linearisation.of((x,), centre, (tangent,), error, spreads)
 
     def _radial(self, cut: _Slices, slope: Tensor) -> Interval:
         """Range of `z·s − slope·(z − ‖c‖)`, from the corners of each slice.

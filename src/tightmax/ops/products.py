@@ -5,13 +5,18 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
+from tightmax.core.budget import Budget, Use
+from tightmax.core.batching import agreed, anywhere
+from tightmax.ops.spreads import AnySpread, DiagonalSpread, Spread
+from tightmax.ops.tangents import Chain, LeftProduct, RankOne, RowMatrices, identity_for
+from tightmax.ops.nonlinear import affords_matrices
 from tightmax.core import ellipsoids
 from tightmax.core.constant import Constant
-from tightmax.core.input_set import contract, total
+from tightmax.core.tensors import contract, total
 from tightmax.core.interval import Interval
 from tightmax.core.options import Options
 from tightmax.core.rounding import TINY, gamma, inflate, length, round_down, round_up
-from tightmax.ops.affine import Scale
+from tightmax.ops.affine import Dense, Scale
 from tightmax.ops.curves import Square
 from tightmax.ops.nonlinear import (
     Linearisation,
@@ -20,12 +25,10 @@ from tightmax.ops.nonlinear import (
     Ranges,
     Relaxation,
     Relaxed,
-    Spread,
     Terms,
     reach,
     unit_rows,
 )
-from tightmax.ops.tangents import LEFT_PRODUCT, Contraction, has_room_for_matrices
 
 
 def _place(ranges: Ranges, middle: Tensor, radius: Tensor) -> Tensor:
@@ -166,7 +169,7 @@ class Multiply(NonlinearOp):
         largest = torch.finfo(lower.dtype).max / 2  # in case of overflow
         return Interval(lower.clamp_max(largest), upper.clamp_min(-largest))
 
-    def relax(self, *inputs: Ranges, options: Options) -> Relaxed:
+    def relax(self, *inputs: Ranges, options: Options, budget: Budget) -> Relaxed:
         x, y = inputs
         middles = x.box.midpoint, y.box.midpoint
         r, s = x.box.reach(middles[0]), y.box.reach(middles[1])
@@ -197,6 +200,10 @@ class Mixture(Relaxation):
     reach: Tensor  # (..., k, n)
     factors: Tensor  # (..., k, n, n)
     rounding: Tensor  # (..., m, n)
+
+    @property
+    def scratch(self) -> int:
+        return self.middle.numel() * self.rows.shape[-1]
 
     def start(self, weights: Tensor) -> Tensor:
         return self.default.expand(len(weights), *self.default.shape)
@@ -236,7 +243,8 @@ class MatMul(NonlinearOp):
 
     The tangent at the centres leaves `δX δY`. Where `X ≥ 0`, as attention weights are, each row
     of that is a small mixture of the rows of `δY`, and lies in an ellipsoid. Otherwise each entry
-    is a dot product of two vectors in ellipsoids, at most `‖LₓᵀLᵧ‖₂`.
+    is a dot product of two vectors in ellipsoids, at most `‖LₓᵀLᵧ‖₂`. Where memory is short, balls
+    stand for the ellipsoids.
     """
 
     mixes = True
@@ -255,25 +263,35 @@ class MatMul(NonlinearOp):
         radius = a.abs() @ s + r @ (b.abs() + s) + rounding
         return Interval.around(a @ b, inflate(radius, a.shape[-1]))
 
-    def relax(self, *inputs: Ranges, options: Options) -> Relaxed:
+    def relax(self, *inputs: Ranges, options: Options, budget: Budget) -> Relaxed:
         x, y = inputs
         box, inner = self.interval(x.box, y.box), x.centre.shape[-1]
-        tangents = (
-            Contraction(y.centre, ("ik", "kj", "ij")),
-            Contraction(x.centre, LEFT_PRODUCT),
-        )
+        tangents = Dense(Constant(y.centre)), LeftProduct(x.centre)
         centre, error = x.centre @ y.centre, inflate(reach(x) @ reach(y), inner)
-        if (x.box.lower >= 0).all() and has_room_for_matrices(y.centre):
-            factors = y.ellipsoid()
-            around = ellipsoids.weighted_sum(reach(x), factors)
-            spread = Spread(around.movedim(-1, 0), 2)
+        if agreed((x.box.lower >= 0).all()):
+            spread, planes = _mixed_rows(x, y, budget)
             linearisation = Linearisation.of(inputs, centre, tangents, 0 * error, (spread,))
-            return Relaxed(box.meet(_hull(x, y.box)), linearisation, _mixture(x, y, factors))
-        if has_room_for_matrices(x.centre) and has_room_for_matrices(y.centre.mT):
+            return Relaxed(box.meet(_hull(x, y.box)), linearisation, planes or linearisation)
+        if affords_matrices(budget, x.centre) and affords_matrices(budget, y.centre, -2):
             error = torch.fmin(error, ellipsoids.largest_dot(x.ellipsoid(), y.ellipsoid(-2)))
+        else:
+            error = torch.fmin(error, inflate(x.row_length() * y.row_length(-2)))
         linearisation = Linearisation.of(inputs, centre, tangents, error)
         dots = Dots(linearisation, error, (x.centre, y.centre), (reach(x), reach(y)))
         return Relaxed(box, linearisation, dots)
+
+
+def _mixed_rows(x: Ranges, y: Ranges, budget: Budget) -> tuple[AnySpread, Mixture | None]:
+    """Around `δX δY`, and planes that are tighter than that, if they fit."""
+    *_, inner, width = y.centre.shape
+    rows = x.centre.numel() // inner
+    if not budget.allows(Use.MATRICES, width * max(y.centre.numel(), rows * width)):
+        radii = inflate(reach(x) @ y.row_length(), inner)
+        return DiagonalSpread(radii.expand(*radii.shape[:-1], width), 2), None
+    factors = y.ellipsoid()
+    spread = Spread.of_ellipsoids(ellipsoids.weighted_sum(reach(x), factors))
+    fits = budget.allows(Use.DOMAINS, x.centre.numel() * width)
+    return spread, _mixture(x, y, factors) if fits else None
 
 
 def _mixture(x: Ranges, y: Ranges, factors: Tensor) -> Mixture:
@@ -288,7 +306,7 @@ def _mixture(x: Ranges, y: Ranges, factors: Tensor) -> Mixture:
 def _hull(x: Ranges, y: Interval) -> Interval:
     """For `X ≥ 0`, each entry lies between the row's sum times the least and the largest `Y`."""
     ones = torch.ones_like(x.centre)[..., None, :]
-    radius = x.radius_of(Contraction.of_rows(ones))
+    radius = x.radius_of(RowMatrices(ones))
     rounding = gamma(x.centre.shape[-1]) * x.centre.abs().sum(-1, keepdim=True)
     sums = Interval.around(x.centre.sum(-1, keepdim=True), inflate(radius + rounding))
     ends = Interval(y.lower.amin(-2, keepdim=True), y.upper.amax(-2, keepdim=True))

@@ -5,17 +5,10 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from tightmax.core.rounding import gamma
+from tightmax.core.ellipsoids import largest_singular_value
+from tightmax.core.rounding import gamma, inflate, length
+from tightmax.core.row_balls import RowBalls
 from tightmax.ops.base import LinearOp
-
-# A relaxation with a matrix for each row gives way to the output's range past this many entries.
-MAX_ROW_MATRIX_ENTRIES = 2**25
-# The letters of `matrix @ input`.
-LEFT_PRODUCT = ("kj", "ik", "ij")
-
-
-def has_room_for_matrices(rows: Tensor) -> bool:
-    return rows.numel() * rows.shape[-1] <= MAX_ROW_MATRIX_ENTRIES
 
 
 def identity_for(rows: Tensor) -> Tensor:
@@ -23,56 +16,127 @@ def identity_for(rows: Tensor) -> Tensor:
 
 
 @dataclass(frozen=True, eq=False)
-class Contraction(LinearOp):
-    """An Einstein sum of the input and a matrix, in the letters of each and of the result."""
+class RowMatrices(LinearOp):
+    """Each row (..., n) times a matrix (..., m, n) of its own."""
 
     mixes = True
 
     matrix: Tensor
-    letters: tuple[str, str, str]
-
-    @classmethod
-    def of_rows(cls, matrix: Tensor) -> Contraction:
-        """Each row (..., n) times a matrix (..., m, n) of its own."""
-        return cls(matrix, ("n", "mn", "m"))
-
-    def _contract(self, batch: Tensor, matrix: Tensor, source: str, target: str) -> Tensor:
-        return torch.einsum(f"b...{source},...{self.letters[1]}->b...{target}", batch, matrix)
 
     def apply(self, *inputs: Tensor) -> Tensor:
-        return self._contract(inputs[0], self.matrix, self.letters[0], self.letters[2])
+        return torch.einsum("b...n,...mn->b...m", inputs[0], self.matrix)
 
     def transpose(self, weights: Tensor) -> tuple[Tensor, ...]:
-        return (self._contract(weights, self.matrix, self.letters[2], self.letters[0]),)
+        return (RowMatrices(self.matrix.mT).apply(weights),)
 
     def absolute(self, *inputs: Tensor) -> Tensor:
-        return self._contract(inputs[0], self.matrix.abs(), self.letters[0], self.letters[2])
+        return RowMatrices(self.matrix.abs()).apply(*inputs)
 
     def rounding(self, *magnitudes: Tensor) -> Tensor:
         return gamma(max(self.matrix.shape[-2:])) * self.absolute(magnitudes[0][None])[0]
 
+    def on_balls(self, balls: RowBalls, box: Tensor) -> RowBalls:
+        gains = inflate(length(self.matrix), self.matrix.shape[-1])
+        return RowBalls.of(torch.fmin(box, inflate(balls.along(-1) * gains)))
+
 
 @dataclass(frozen=True, eq=False)
-class Stretch(LinearOp):
-    """Each row scaled by `along` in the direction of its `unit`, and by `across` in the others."""
+class LeftProduct(LinearOp):
+    """`matrix @ x`, for (..., m, k) and (..., k, n)."""
 
     mixes = True
 
-    unit: Tensor
-    along: Tensor
-    across: Tensor
+    matrix: Tensor
+
+    @property
+    def left_factor(self) -> Tensor:
+        return self.matrix
 
     def apply(self, *inputs: Tensor) -> Tensor:
-        return _scaled_plus_outer(inputs[0], self.across, self.unit, self.along - self.across)
+        return torch.einsum("b...kn,...mk->b...mn", inputs[0], self.matrix)
 
     def transpose(self, weights: Tensor) -> tuple[Tensor, ...]:
-        return (self.apply(weights),)
+        return (LeftProduct(self.matrix.mT).apply(weights),)
 
     def absolute(self, *inputs: Tensor) -> Tensor:
-        gap = (self.along - self.across).abs()
-        return _scaled_plus_outer(inputs[0], self.across.abs(), self.unit.abs(), gap)
+        return LeftProduct(self.matrix.abs()).apply(*inputs)
+
+    def on_balls(self, balls: RowBalls, box: Tensor) -> RowBalls:
+        inner = self.matrix.shape[-1]
+        if balls.axis != -2:
+            return RowBalls.of(box, inflate(self.matrix.abs() @ balls.along(-1), inner))
+        gain = largest_singular_value(self.matrix)[..., None, None]
+        return balls.stretched(box, gain, inflate(length(self.matrix), inner)[..., None])
 
 
-def _scaled_plus_outer(batch: Tensor, scale: Tensor, vector: Tensor, gain: Tensor) -> Tensor:
-    shares = torch.einsum("b...n,...n->b...", batch, gain * vector)
-    return (batch * scale).addcmul_(shares[..., None], vector)
+@dataclass(frozen=True, eq=False)
+class RankOne(LinearOp):
+    """`scale∘x + left·(right·x)` in each row: a matrix that is never stored.
+
+    The three broadcast to the rows. `gain` bounds its spectral norm, if a tight one is known.
+    """
+
+    mixes = True
+
+    scale: Tensor
+    left: Tensor
+    right: Tensor
+    gain: Tensor | None = None
+
+    @classmethod
+    def centring(cls, weights: Tensor) -> RankOne:
+        """`x − weights·x`."""
+        one = torch.ones_like(weights)
+        return cls(one, -one, weights)
+
+    def apply(self, *inputs: Tensor) -> Tensor:
+        shares = torch.einsum("b...n,...n->b...", inputs[0], self.right)
+        return torch.addcmul(inputs[0] * self.scale, shares[..., None], self.left)
+
+    def transpose(self, weights: Tensor) -> tuple[Tensor, ...]:
+        return (RankOne(self.scale, self.right, self.left).apply(weights),)
+
+    def absolute(self, *inputs: Tensor) -> Tensor:
+        own = self.left * self.right  # its share of the diagonal, which may cancel the scale
+        diagonal = (self.scale + own).abs() - own.abs()
+        return RankOne(diagonal, self.left.abs(), self.right.abs()).apply(*inputs).abs()
+
+    def term_sizes(self, magnitudes: Tensor) -> Tensor:
+        return 2 * RankOne(self.scale.abs(), self.left.abs(), self.right.abs()).apply(magnitudes)
+
+    def rounding(self, *magnitudes: Tensor) -> Tensor:
+        return gamma(self.right.shape[-1] + 4) * self.term_sizes(magnitudes[0][None])[0]
+
+    def on_balls(self, balls: RowBalls, box: Tensor) -> RowBalls:
+        balls = RowBalls(balls.box, balls.along(-1), -1)
+        outer, steps = length(self.right)[..., None], 4 * self.right.shape[-1]
+        row = self.scale.abs().amax(-1, keepdim=True) + length(self.left)[..., None] * outer
+        entry = self.scale.abs() + inflate(self.left.abs()) * outer
+        row = row if self.gain is None else self.gain
+        return balls.stretched(box, inflate(row, steps), inflate(entry, steps))
+
+
+@dataclass(frozen=True, eq=False)
+class Chain(LinearOp):
+    """`second(first(x))`."""
+
+    mixes = True
+
+    first: LinearOp
+    second: LinearOp
+
+    def apply(self, *inputs: Tensor) -> Tensor:
+        return self.second.apply(self.first.apply(*inputs))
+
+    def transpose(self, weights: Tensor) -> tuple[Tensor, ...]:
+        return self.first.transpose(*self.second.transpose(weights))
+
+    def absolute(self, *inputs: Tensor) -> Tensor:
+        return self.second.absolute(self.first.absolute(*inputs))
+
+    def term_sizes(self, magnitudes: Tensor) -> Tensor:
+        return self.second.term_sizes(self.first.term_sizes(magnitudes))
+
+    def on_balls(self, balls: RowBalls, box: Tensor) -> RowBalls | None:
+        found = self.first.on_balls(balls, self.first.absolute(balls.box[None])[0])
+        return found and self.second.on_balls(found, self.second.absolute(found.box[None])[0])

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from tightmax import ops
 from tightmax.core.graph import Graph, Network
-from tightmax.core.input_set import InputSet
+from tightmax.core.sets import InputSet
 from tightmax.core.settings import exact_subnormals
 from tightmax.errors import UnsupportedError
 

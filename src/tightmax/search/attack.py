@@ -5,8 +5,8 @@ import math
 import torch
 from torch import Tensor
 
-from tightmax.core.casting import cast
-from tightmax.core.input_set import InputSet
+from tightmax.core.tensors import cast
+from tightmax.core.sets import InputSet
 from tightmax.core.options import Deadline
 from tightmax.search.problem import Progress
 

@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
-from tightmax.core.input_set import InputSet
+from tightmax.core.sets import InputSet
 from tightmax.core.interval import Interval
 from tightmax.core.options import Deadline, Options
 from tightmax.core.rounding import TINY, gamma, round_down, round_up, term_size

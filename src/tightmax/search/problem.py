@@ -8,9 +8,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from tightmax.core.casting import cast
+from tightmax.core.tensors import cast
 from tightmax.core.graph import Graph
-from tightmax.core.input_set import InputSet
+from tightmax.core.sets import InputSet
 from tightmax.core.interval import Interval
 from tightmax.engines.backward import Enclosure
 

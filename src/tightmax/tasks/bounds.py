@@ -8,9 +8,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from tightmax.core.casting import cast
+from tightmax.core.tensors import cast
 from tightmax.core.graph import Graph, Network
-from tightmax.core.input_set import InputSet
+from tightmax.core.sets import InputSet
 from tightmax.core.interval import Interval
 from tightmax.core.options import Deadline, Options, OutOfTime
 from tightmax.core.regions import Ball

@@ -6,7 +6,8 @@ from typing import Any
 import numpy as np
 import torch
 
-from tightmax.core.input_set import InputSet, total
+from tightmax.core.sets import InputSet
+from tightmax.core.tensors import total
 from tightmax.core.options import Deadline
 from tightmax.core.regions import Ball, as_numbers, fitted
 from tightmax.core.settings import standard_settings

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from tightmax.core.graph import Network
-from tightmax.core.input_set import InputSet
+from tightmax.core.sets import InputSet
 from tightmax.core.interval import Interval
 from tightmax.core.options import Options
 from tightmax.core.properties import Clause, Inequality, Property

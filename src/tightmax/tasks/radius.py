@@ -10,9 +10,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from tightmax.core.casting import cast
+from tightmax.core.tensors import cast
 from tightmax.core.graph import Network
-from tightmax.core.input_set import InputSet
+from tightmax.core.sets import InputSet
 from tightmax.core.options import Deadline, Options, OutOfTime
 from tightmax.core.regions import Axis, Ball
 from tightmax.core.rounding import inflate

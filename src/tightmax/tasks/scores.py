@@ -18,10 +18,10 @@ import torch
 from torch import Tensor
 
 from tightmax import ops
-from tightmax.core.casting import cast
+from tightmax.core.tensors import cast
 from tightmax.core.constant import Constant
 from tightmax.core.graph import Graph, Network
-from tightmax.core.input_set import InputSet
+from tightmax.core.sets import InputSet
 from tightmax.core.interval import Interval
 from tightmax.core.options import Deadline, Options
 from tightmax.core.regions import Ball, as_numbers, fitted

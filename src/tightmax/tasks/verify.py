@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from tightmax.core import numbers
-from tightmax.core.casting import cast
+from tightmax.core.tensors import cast
 from tightmax.core.options import Deadline, Options
 from tightmax.core.properties import Inequality
 from tightmax.core.results import Margin, Result, Verdict

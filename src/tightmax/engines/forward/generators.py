@@ -8,10 +8,11 @@ import torch
 from torch import Tensor
 
 from tightmax.core import ellipsoids
+from tightmax.core.batching import largest, region_count
 from tightmax.core.rounding import FLOOR, TINY, inflate
-
-# Numbers in one piece of a block.
-_PIECE = 2**20
+from tightmax.core.row_balls import RowBalls
+from tightmax.core.tensors import PIECE, by_pieces, pieces
+from tightmax.ops import LinearOp
 
 
 @dataclass(frozen=True, eq=False)
@@ -19,13 +20,62 @@ class Family:
     """Groups of symbols that arose together. Its identity ties their uses in different values.
 
     Each group is a vector in a unit ball whose dual norm is `dual`; a group of one is an interval.
-    While the family is packed, group `g` lives in lane `lane[g]` and is stored in `layer[g]`.
+    While the family is packed, group `g` lives in `part[g]` and is stored in `layer[g]`. In a batch
+    of regions, each has zero generators for the groups that are not `live` in it.
     """
 
     dual: float
-    lane: Tensor
+    part: Tensor
     layer: Tensor
+    live: Tensor
     of_input: bool
+
+
+@dataclass(frozen=True, eq=False)
+class NewSymbols:
+    """A family for some entries, before it has generators. `stored_in` gives each one's layer."""
+
+    family: Family
+    stored_in: Tensor
+    layers: int
+    packed: bool
+
+    @classmethod
+    def of(
+        cls, groups: Tensor, chosen: Tensor, labels: Tensor, of_input: bool, dual: float
+    ) -> NewSymbols | None:
+        """The `chosen` entries share symbols where `groups` gives them one number."""
+        places = largest(chosen).flatten().nonzero()[:, 0]
+        if not len(places):
+            return None
+        group, parts = groups.take(places).unique(return_inverse=True)[1], labels.take(places)
+        part = parts.new_zeros(int(group.max()) + 1).scatter(0, group, parts)
+        packed = bool((part[group] == parts).all() and part.min() < part.max())
+        layer = ranks(part if packed else torch.zeros_like(part))
+        live = torch.zeros_like(part).scatter(0, group, chosen.flatten()[places].long())
+        stored_in = labels.new_zeros(labels.numel()).scatter(0, places, layer[group])
+        stored_in = torch.where(chosen, stored_in.reshape(labels.shape), -1)
+        family = Family(dual, part, layer, live, of_input)
+        return cls(family, stored_in, int(layer.max()) + 1, packed)
+
+    def block(self, generators: Tensor) -> Block:
+        """For generators (slots, *shape)."""
+        family, slots, device = self.family, len(generators), generators.device
+        layers = torch.arange(self.layers, device=device).reshape(-1, *[1] * generators.dim())
+        stored = torch.where(self.stored_in == layers, generators, 0.0).contiguous()
+        if family.dual == 1:  # a cube is a product of intervals
+            layer = (family.layer[:, None] * slots + torch.arange(slots, device=device)).flatten()
+            part, live = (own.repeat_interleave(slots) for own in (family.part, family.live))
+            family = replace(family, part=part, layer=layer, live=live)
+            stored = stored.flatten(0, 1)[:, None]
+        return Block(family, stored, self.packed)
+
+
+def ranks(numbers: Tensor) -> Tensor:
+    """How many equal numbers come before each."""
+    ordered, order = numbers.sort(stable=True)
+    places = torch.arange(len(order), device=order.device)
+    return places.scatter(0, order, places - torch.searchsorted(ordered, ordered))
 
 
 @dataclass(frozen=True, eq=False)
@@ -37,12 +87,25 @@ class Block:
     packed: bool
 
     @property
+    def slots(self) -> int:
+        return self.generators.shape[1]
+
+    @property
     def count(self) -> int:
-        return self.generators.shape[0] * self.generators.shape[1]
+        return len(self.generators) * self.slots
 
     @property
     def unpacked_count(self) -> int:
-        return len(self.family.lane) * self.generators.shape[1]
+        return len(self.family.part) * self.slots
+
+    def live_count(self, unpacked: bool) -> Tensor | int:
+        """`count` or `unpacked_count`, as each region would have it alone."""
+        part, live = self.family.part, self.family.live
+        if region_count() == 1:
+            return self.unpacked_count if unpacked else self.count
+        if unpacked or not self.packed:
+            return live.sum() * self.slots
+        return live.new_zeros(int(part.max()) + 1).index_add(0, part, live).max() * self.slots
 
     @property
     def batch(self) -> Tensor:
@@ -51,9 +114,26 @@ class Block:
     def with_batch(self, batch: Tensor) -> Block:
         return replace(self, generators=batch.unflatten(0, self.generators.shape[:2]))
 
+    def mapped(self, linear: LinearOp) -> Block:
+        """Maps that only move or scale are quick, and many of them need no copy."""
+        numbers = PIECE if linear.mixes else math.inf
+        return self.with_batch(by_pieces(linear.apply, self.batch, numbers))
+
+    def sizes(self) -> Tensor:
+        """Of each stored group or layer, for each of its slots."""
+        return torch.linalg.vector_norm(self.generators.detach().flatten(1), 1, 1) / self.slots
+
+    def selected(self, kept: Tensor) -> Block:
+        """A new family of the stored groups or layers that are `kept`."""
+        family = self.family
+        own = kept[family.layer] if self.packed else kept
+        layer = (kept.cumsum(0) - 1)[family.layer][own] if self.packed else family.layer[own]
+        family = replace(family, part=family.part[own], layer=layer, live=family.live[own])
+        return Block(family, self.generators if kept.all() else self.generators[kept], self.packed)
+
     def factors(self, labels: Tensor) -> tuple[Tensor, Tensor]:
         """A mask and generators whose product is this packed block, unpacked."""
-        own = labels == self.family.lane.reshape(-1, 1, *[1] * labels.dim())
+        own = labels == self.family.part.reshape(-1, 1, *[1] * labels.dim())
         layers = self.generators
         return own.to(layers.dtype), layers if len(layers) == 1 else layers[self.family.layer]
 
@@ -65,7 +145,7 @@ class Block:
                 norms = groups[:, 0].abs()
             elif self.family.dual == 2:
                 norms = sum(
-                    (part.square().sum(1) for part in _pieces(groups, 1)), total.new_zeros(())
+                    (slots.square().sum(1) for slots in _pieces(groups, 1)), total.new_zeros(())
                 )
                 norms = (norms + FLOOR).sqrt()
             else:
@@ -80,8 +160,8 @@ class Block:
         """
         if self.family.dual != math.inf or self.generators.shape[1] < self.generators.shape[axis]:
             return self, self.generators.new_zeros(())
-        pieces = _pieces(self.generators.movedim((1, axis), (-2, -1)), 0)
-        root, missed = map(torch.cat, zip(*map(ellipsoids.around_points, pieces), strict=True))
+        points = _pieces(self.generators.movedim((1, axis), (-2, -1)), 0)
+        root, missed = map(torch.cat, zip(*map(ellipsoids.around_points, points), strict=True))
         block = replace(self, generators=root.movedim((-1, -2), (1, axis)))
         return block, inflate(missed.sum(0), len(missed)).movedim(-1, axis)
 
@@ -95,67 +175,34 @@ class Block:
             squares = torch.linalg.vector_norm(groups, dim=-1, keepdim=True).square()
             sizes = (squares.sum(1, keepdim=True) + FLOOR).sqrt()
             total = total + sizes.sum((0, 1))
-            for part in _pieces(groups, 1):
-                scaled = (part * sizes.rsqrt()).reshape(-1, *shapes.shape[:2]).movedim(0, 1)
-                shapes.baddbmm_(scaled.mT, scaled)
+            for slots in _pieces(groups, 1):
+                scaled = (slots * sizes.rsqrt()).reshape(-1, *shapes.shape[:2]).movedim(0, 1)
+                shapes.add_(scaled.mT @ scaled)
         return total
 
 
 def _pieces(generators: Tensor, axis: int) -> tuple[Tensor, ...]:
     """Small enough that scratch copies stay in the cache."""
-    return generators.split(max(1, _PIECE * generators.shape[axis] // generators.numel()), axis)
+    return pieces(generators, axis, PIECE / 4)
 
 
-def row_ellipsoids(blocks: Sequence[Block], loose: Tensor, axis: int) -> Tensor:
-    """`P = (Σ s)·Σ GGᵀ/s` over the groups of symbols, by Cauchy-Schwarz, as a factor."""
+def row_ellipsoids(
+    blocks: Sequence[Block], loose: Tensor, balls: RowBalls | None, axis: int
+) -> Tensor:
+    """`P = (Σ s)·Σ GGᵀ/s` over the groups of symbols, by Cauchy-Schwarz, as a factor.
+
+    A ball of radius `ρ` counts as a box of `ρ/√n` in each entry does, if that is less than its own.
+    """
     rounded = [block.rounded(axis) for block in blocks]
     blocks = [block for block, _ in rounded]
-    loose = sum((missed for _, missed in rounded), loose).movedim(axis, -1) + TINY
-    total, shapes = (
-        loose.sum(-1, keepdim=True),
-        torch.diag_embed(loose.reshape(-1, loose.shape[-1])),
-    )
+    loose = sum((missed for _, missed in rounded), loose)
+    if balls is not None:
+        even = inflate(balls.along(axis) * loose.shape[axis] ** -0.5, 4)
+        loose = loose + torch.where(even < balls.box.mean(axis, keepdim=True), even, balls.box)
+    loose = loose.movedim(axis, -1) + TINY
+    total = loose.sum(-1, keepdim=True)
+    shapes = torch.diag_embed(loose.reshape(-1, loose.shape[-1]))
     for block in blocks:
         total = total + block.add_row_shapes(axis, shapes)
     steps = 2 * sum(block.count for block in blocks) + loose.shape[-1] + 16
     return ellipsoids.factor(shapes.reshape(*loose.shape, -1).mul_(total[..., None]), steps)
-
-
-def new_block(
-    generators: Tensor,
-    groups: Tensor,
-    dual: float,
-    labels: Tensor,
-    room: int,
-    of_input: bool = False,
-) -> Block | None:
-    """Fresh symbols for generators (slots, *shape), packed by lane where they allow it.
-
-    Entries share symbols when `groups`, shaped like them, gives them one number; −1 means none.
-    Returns None if there are no symbols, or if they need more than `room` generators.
-    """
-    slots, shape = len(generators), labels.shape
-    places = (groups.reshape(-1) >= 0).nonzero()[:, 0]
-    if not len(places):
-        return None
-    group = groups.reshape(-1)[places].unique(return_inverse=True)[1]
-    lanes = labels.reshape(-1)[places]
-    lane = lanes.new_zeros(int(group.max()) + 1).scatter(0, group, lanes)
-    layer = torch.arange(len(lane), device=lane.device)
-    packed = bool((lane[group] == lanes).all() and lane.min() < lane.max())
-    if packed:
-        ordered, order = lane.sort(stable=True)
-        layer = layer.scatter(0, order, layer - torch.searchsorted(ordered, ordered))
-    layers = int(layer.max()) + 1
-    if layers * slots > room:
-        return None
-    if layers == 1 and len(places) == labels.numel():
-        stored = generators[None].contiguous()
-    else:
-        stored = generators.new_zeros(layers, slots, labels.numel())
-        stored[layer[group], :, places] = generators.reshape(slots, -1)[:, places].T
-        stored = stored.reshape(layers, slots, *shape)
-    if dual == 1:  # a cube is a product of intervals
-        layer = (layer[:, None] * slots + torch.arange(slots, device=lane.device)).flatten()
-        lane, stored = lane.repeat_interleave(slots), stored.flatten(0, 1)[:, None]
-    return Block(Family(dual, lane, layer, of_input), stored, packed)

@@ -7,23 +7,26 @@ import torch
 from torch import Tensor
 
 from tightmax.core.rounding import gamma
+from tightmax.core.row_balls import RowBalls
 from tightmax.engines.forward.generators import Block, Family
 from tightmax.engines.forward.packed_products import PackedProduct
+from tightmax.engines.forward.room import Room
 from tightmax.engines.forward.zonotope import Zonotope
 from tightmax.ops import LinearOp
-from tightmax.ops.nonlinear import Spread
+from tightmax.ops.spreads import Spread
 
 
 @dataclass
 class Image:
     """The sum of the maps of some zonotopes, without its centre and before rounding.
 
-    `extent` bounds the blocks, the spreads and the loose error together. `labels` are its lanes.
+    `extent` bounds all the rest together. `labels` are its parts.
     """
 
     labels: Tensor
     loose: Tensor
     extent: Tensor
+    balls: RowBalls | None = None
     blocks: dict[Family, Block] = field(default_factory=dict)
     spreads: list[Spread] = field(default_factory=list)
 
@@ -34,47 +37,54 @@ class Image:
         maps: Sequence[LinearOp],
         kept: Sequence[bool],
         labels: Tensor,
-        room: int,
+        room: Room,
     ) -> Image:
-        """A packed family stays so if every edge that carries it keeps its lanes.
+        """A packed family stays so if every edge that carries it keeps its parts.
 
-        Otherwise it is unpacked or, if that would pass `room`, loses its symbols on those edges.
+        Otherwise it is unpacked or, if there is no room, loses its symbols on those edges.
         """
         dense, zero = _dense_families(inputs, kept, room), inputs[0].centre.new_zeros(())
         image = cls(labels, zero, zero)
         for value, linear, keeps in zip(inputs, maps, kept, strict=True):
-            image._include(value, linear, keeps, dense)
+            image._include(value, linear, keeps, dense, room)
         steps = 1 + gamma(2 * len(inputs))
         image.loose, image.extent = image.loose * steps, image.extent * steps
         return image
 
-    def _include(self, value: Zonotope, linear: LinearOp, keeps: bool, dense: set[Family]) -> None:
-        crossing = None
+    def _include(
+        self, value: Zonotope, linear: LinearOp, keeps: bool, dense: set[Family], room: Room
+    ) -> None:
+        product = None
         if not keeps and any(block.packed for block in value.blocks):
-            crossing = PackedProduct.of(linear, value.labels)
-        lost = [block for block in value.blocks if block.family not in dense and not keeps]
-        if lost and crossing is None:
-            value = value.loosened(lost)
-        elif lost and crossing is not None:
-            if isinstance(found := crossing.without_symbols(lost), Spread):
+            product = PackedProduct.of(linear, value.labels)
+        if lost := [block for block in value.blocks if block.family not in dense and not keeps]:
+            found = product and product.without_symbols(lost, self.labels, room.budget)
+            if found is None:
+                value = value.without_symbols(lost)
+            elif isinstance(found, Spread):
                 self.spreads.append(found)
             else:
                 self.loose = self.loose + found
         loose, extent = linear.absolute(torch.stack([value.loose, value.extent]))
         self.loose, self.extent = self.loose + loose, self.extent + extent
+        if value.balls is not None:
+            box = linear.absolute(value.balls.box[None])[0]
+            if balls := linear.on_balls(value.balls, box):
+                self.balls = balls.plus(self.balls)
+            else:
+                self.loose = self.loose + box
         for block in value.blocks:
             if block in lost:
                 continue
             if not (block.packed and block.family in dense):
-                self._add(block.with_batch(linear.apply(block.batch)))
+                self._add(block.mapped(linear))
             elif keeps:
-                image = block.with_batch(linear.apply(block.batch))
-                self._add_product(block.family, *image.factors(self.labels))
-            elif crossing is not None:
-                self._add_product(block.family, *crossing.factors(block))
+                self._add_product(block.family, *block.mapped(linear).factors(self.labels))
+            elif product is not None:
+                self._add_product(block.family, *product.factors(block))
             else:
-                block = Block(block.family, torch.mul(*block.factors(value.labels)), False)
-                self._add(block.with_batch(linear.apply(block.batch)))
+                unpacked = Block(block.family, torch.mul(*block.factors(value.labels)), False)
+                self._add(unpacked.mapped(linear))
 
     def _add(self, block: Block) -> None:
         if earlier := self.blocks.get(block.family):
@@ -87,7 +97,7 @@ class Image:
         self.blocks[family] = Block(family, total, False)
 
 
-def _dense_families(inputs: Sequence[Zonotope], kept: Sequence[bool], room: int) -> set[Family]:
+def _dense_families(inputs: Sequence[Zonotope], kept: Sequence[bool], room: Room) -> set[Family]:
     """Those that are unpacked already, and those that must be and fit. The input's come first."""
     spread = {
         block.family: block.unpacked_count
@@ -96,9 +106,9 @@ def _dense_families(inputs: Sequence[Zonotope], kept: Sequence[bool], room: int)
         if not (block.packed and keeps)
     }
     dense = {block.family for value in inputs for block in value.blocks if not block.packed}
-    room -= sum(spread[family] for family in dense)
+    count = sum(spread[family] for family in dense)
     for family in sorted(spread, key=lambda family: not family.of_input):
-        if family not in dense and spread[family] <= room:
+        if family not in dense and room.allows(count + spread[family]):
             dense.add(family)
-            room -= spread[family]
+            count += spread[family]
     return dense

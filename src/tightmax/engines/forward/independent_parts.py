@@ -1,7 +1,7 @@
 """Which entries of each value never meet, so that their noise can share storage.
 
-A lane is what a token is in a transformer. Between two attention steps no operator mixes tokens,
-so one generator can stand for a separate symbol in every lane. The labelling is a heuristic; which
+Such a part is a token, in a transformer. Between two attention steps no operator mixes tokens,
+so one generator can stand for a separate symbol in every part. The labelling is a heuristic; which
 edges keep it is checked on the operators' structure, and only that matters for soundness.
 """
 
@@ -11,23 +11,23 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from tightmax.core.tensors import PIECE
 from tightmax.core.graph import Graph, Node, Shape
 from tightmax.ops import Op
 
 
 @dataclass(frozen=True, eq=False)
-class Lanes:
+class IndependentParts:
     """Tuples are indexed by value; `kept[v][k]` is about input `k` of the node that makes `v`."""
 
     labels: tuple[Tensor, ...]
-    kept: tuple[tuple[bool, ...], ...]  # no entry depends on an entry of another lane
-    readers: tuple[tuple[int, ...], ...]  # the values made directly from this one
+    kept: tuple[tuple[bool, ...], ...]  # no entry depends on an entry of another part
     is_cut: tuple[bool, ...]  # everything later depends on the input through this value alone
-    mixes_ahead: tuple[bool, ...]  # lanes meet between this value and the next cut
+    mixes_ahead: tuple[bool, ...]  # parts meet between this value and the next cut
     widest_ahead: tuple[int, ...]  # most entries alive at once, up to the next cut
 
     @classmethod
-    def of(cls, graph: Graph, device: torch.device) -> Lanes:
+    def of(cls, graph: Graph, device: torch.device) -> IndependentParts:
         labels: list[Tensor] = [_rows(graph.input_shape, device)]
         kept: list[tuple[bool, ...]] = [()]
         unmixed = [True]
@@ -43,13 +43,7 @@ class Lanes:
             kept.append(
                 tuple(p is not None and bool(((p < 0) | (p == label)).all()) for p in pushed)
             )
-        readers: list[list[int]] = [[] for _ in labels]
-        for value, node in enumerate(graph.nodes, 1):
-            for source in node.inputs:
-                readers[source].append(value)
-        return cls(
-            tuple(labels), tuple(kept), tuple(map(tuple, readers)), *_outlook(graph, readers, kept)
-        )
+        return cls(tuple(labels), tuple(kept), *_outlook(graph, kept))
 
 
 def _rows(shape: Shape, device: torch.device) -> Tensor:
@@ -58,27 +52,29 @@ def _rows(shape: Shape, device: torch.device) -> Tensor:
 
 
 def _pushed(node: Node, position: int, labels: Tensor) -> Tensor | None:
-    """The one lane on which each output entry depends (−1 if none), or None if lanes meet."""
+    """The one part on which each output entry depends (−1 if none), or None if parts meet."""
     assert isinstance(node.op, Op)
     bits = int(labels.max()).bit_length()
     if bits == 0:
         return labels.new_zeros(()).expand(node.shape)
-    values = (2 ** torch.arange(bits, device=labels.device)).reshape(-1, *[1] * labels.dim())
-    ones = (labels & values) > 0
-    with torch.no_grad():
-        reached = node.op.influence(position, torch.cat([ones, ~ones]).double()) != 0
-    with_one, with_zero = reached.expand(2 * bits, *node.shape).split(bits)
-    if (with_one & with_zero).any():
-        return None
-    found = (with_one * values.reshape(-1, *[1] * len(node.shape))).sum(0)
+    found = labels.new_zeros(())
+    powers = 2 ** torch.arange(bits, device=labels.device)
+    for values in powers.split(max(1, PIECE // 4 // max(labels.numel(), math.prod(node.shape)))):
+        ones = (labels & values.reshape(-1, *[1] * labels.dim())) > 0
+        with torch.no_grad():
+            reached = node.op.influence(position, torch.cat([ones, ~ones]).double()) != 0
+        with_one, with_zero = reached.expand(len(reached), *node.shape).chunk(2)
+        if (with_one & with_zero).any():
+            return None
+        found = found + (with_one * values.reshape(-1, *[1] * len(node.shape))).sum(0)
     return torch.where(with_one[0] | with_zero[0], found, -1)
 
 
 def _outlook(
-    graph: Graph, readers: list[list[int]], kept: list[tuple[bool, ...]]
+    graph: Graph, kept: list[tuple[bool, ...]]
 ) -> tuple[tuple[bool, ...], tuple[bool, ...], tuple[int, ...]]:
     alive: set[int] = set()
-    is_cut, widths = [], []
+    readers, is_cut, widths = graph.readers, [], []
     for value in range(len(readers)):
         alive.add(value)
         widths.append(sum(math.prod(graph.shape_of(v)) for v in alive))

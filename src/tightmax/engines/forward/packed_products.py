@@ -1,7 +1,7 @@
-"""Packed symbols through the two products of attention, in which lanes meet.
+"""Packed symbols through a product `M @ Y`, in which the parts of `Y` meet.
 
-Both are `M @ Y`, for a known `M`. In the scores each column of `Y` is a lane, and in the mixture of
-values each row is. Knowing that saves unpacking `Y`, or saves most of what boxing it would lose.
+In the scores of attention each column of `Y` is a part, and in its mixture of values each row is.
+Knowing that saves unpacking `Y`, or saves most of what boxing it would lose.
 """
 
 from dataclasses import dataclass
@@ -10,48 +10,51 @@ import torch
 from torch import Tensor
 
 from tightmax.core import ellipsoids
+from tightmax.core.budget import Budget, Use
 from tightmax.core.rounding import TINY, inflate
 from tightmax.engines.forward.generators import Block, row_ellipsoids
 from tightmax.ops import LinearOp
-from tightmax.ops.nonlinear import Spread
-from tightmax.ops.tangents import LEFT_PRODUCT, Contraction, has_room_for_matrices
+from tightmax.ops.spreads import Spread
 
 
 @dataclass(frozen=True, eq=False)
 class PackedProduct:
-    """`labels` are the lanes of `Y`, with length 1 on the axis along which they are constant."""
+    """`labels` are the parts of `Y`, with length 1 on the axis along which they are constant."""
 
-    product: Contraction
+    linear: LinearOp
+    matrix: Tensor
     labels: Tensor
     by_column: bool
 
     @classmethod
     def of(cls, linear: LinearOp, labels: Tensor) -> PackedProduct | None:
-        if not isinstance(linear, Contraction) or linear.letters != LEFT_PRODUCT:
+        if (matrix := linear.left_factor) is None:
             return None
         if (labels == labels[..., :1, :]).all():
-            return cls(linear, labels[..., :1, :], True)
+            return cls(linear, matrix, labels[..., :1, :], True)
         rows = labels[..., :1]
         distinct = (rows[..., 0].sort().values.diff() > 0).all()
-        if distinct and (labels == rows).all() and has_room_for_matrices(labels):
-            return cls(linear, rows, False)
-        return None
+        return cls(linear, matrix, rows, False) if distinct and (labels == rows).all() else None
 
     def factors(self, block: Block) -> tuple[Tensor, Tensor]:
         """Two tensors whose product is the block's unpacked image."""
         if self.by_column:
-            return block.with_batch(self.product.apply(block.batch)).factors(self.labels)
+            return block.mapped(self.linear).factors(self.labels)
         own, generators = block.factors(self.labels)
         row = own.argmax(-2, keepdim=True)
         row = row.expand(-1, generators.shape[1], *row.shape[2:-1], generators.shape[-1])
         generators = generators.expand(len(row), *generators.shape[1:])
-        return self.product.matrix @ own, generators.gather(-2, row)
+        return self.matrix @ own, generators.gather(-2, row)
 
-    def without_symbols(self, blocks: list[Block]) -> Tensor | Spread:
+    def without_symbols(
+        self, blocks: list[Block], image: Tensor, budget: Budget
+    ) -> Tensor | Spread | None:
         """Around the blocks' image: the radius of each entry, or an ellipsoid for each row."""
         if self.by_column:
-            images = (block.with_batch(self.product.apply(block.batch)) for block in blocks)
-            radii = torch.stack([image.radius() for image in images])
+            radii = torch.stack([block.mapped(self.linear).radius() for block in blocks])
             return inflate(radii.sum(0), sum(block.count for block in blocks))
-        factors = row_ellipsoids(blocks, torch.full_like(blocks[0].batch[0], TINY), -1)
-        return Spread(ellipsoids.weighted_sum(self.product.matrix.abs(), factors).movedim(-1, 0), 2)
+        like = blocks[0].batch[0]
+        if not budget.allows(Use.MATRICES, max(like.numel(), image.numel()) * like.shape[-1]):
+            return None
+        factors = row_ellipsoids(blocks, torch.full_like(like, TINY), None, -1)
+        return Spread.of_ellipsoids(ellipsoids.weighted_sum(self.matrix.abs(), factors))

@@ -1,148 +1,132 @@
 """One forward pass of a zonotope, which gives every range and every relaxation."""
 
-import contextlib
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
+from weakref import WeakKeyDictionary
 
 import torch
 from torch import Tensor
 
+from tightmax.core.batching import agreed, anywhere
+from tightmax.core.budget import Budget
 from tightmax.core.graph import Graph, Node
-from tightmax.core.input_set import DUAL_NORM, InputSet
 from tightmax.core.interval import Interval
-from tightmax.core.options import Deadline, Options
+from tightmax.core.options import Options
 from tightmax.core.rounding import TINY, inflate
+from tightmax.core.sets import InputSet
+from tightmax.core.tensors import numbers_in
 from tightmax.engines.backward import Enclosure, Transposed
-from tightmax.engines.forward.generators import new_block
 from tightmax.engines.forward.images import Image
-from tightmax.engines.forward.independent_parts import Lanes
-from tightmax.engines.forward.zonotope import NEGLIGIBLE, Zonotope, from_range
-from tightmax.engines.heap import reused_heap
+from tightmax.engines.forward.independent_parts import IndependentParts
+from tightmax.engines.forward.room import Room
+from tightmax.engines.forward.zonotope import NEGLIGIBLE, Zonotope
 from tightmax.engines.intervals import check_domain
-from tightmax.engines.tuning import narrowed
-from tightmax.ops import Dense, LinearOp, NonlinearOp
-from tightmax.ops import deferred_errors as folding
-from tightmax.ops.curves import Curve
-from tightmax.ops.deferred_errors import Folded
+from tightmax.engines.plan import Plan
+from tightmax.engines.tuning import tightened
+from tightmax.graph.fusion import Fusion
+from tightmax.ops import LinearOp, NonlinearOp, deferred_errors
+from tightmax.ops.deferred_errors import DeferredError
 from tightmax.ops.elementwise import Elementwise
-from tightmax.ops.nonlinear import Linearisation, Relaxation, Spread
-from tightmax.ops.tangents import has_room_for_matrices
+from tightmax.ops.nonlinear import Linearisation, Relaxation, affords_matrices
+from tightmax.ops.spreads import Spread
 
-# Bytes of the memory budget per stored number: its own 8, and scratch copies.
-BYTES_PER_NUMBER = 24
-# A budget of this many gigabytes has room for the gaps in a heap that is never given back.
-ROOMY = 4
-
-
-@dataclass(frozen=True)
-class Effort:
-    """How hard a pass tries. Work is counted in numbers: generators or rows, times entries.
-
-    Past `symbols`, errors are merged into ellipsoids. Up to `tightening` goes into backward bounds
-    on the entries whose relaxations lose most, tuned for `steps` steps.
-    """
-
-    symbols: float = 4e6
-    tightening: float = 0.0
-    steps: int = 0
+# These depend on the graph alone, and a search makes many passes over one.
+_PARTS: WeakKeyDictionary[Graph, IndependentParts] = WeakKeyDictionary()
 
 
 def enclose(
+    plan: Plan,
     graph: Graph,
     region: InputSet,
     options: Options,
-    effort: Effort,
-    deadline: Deadline,
-    lanes: Lanes | None = None,
+    budget: Budget,
     known: tuple[Interval, ...] | None = None,
 ) -> Enclosure:
     """`known` holds ranges from an earlier pass over the same region or a larger one."""
-    lanes = lanes or Lanes.of(graph, region.centre.device)
-    with reused_heap() if options.memory >= ROOMY else contextlib.nullcontext():
-        return _Pass(graph, region, options, effort, deadline, lanes).run(known)
+    device = region.centre.device
+    if graph not in _PARTS or _PARTS[graph].labels[0].device != device:
+        with budget.watch(graph.size.work / 64):
+            _PARTS[graph] = IndependentParts.of(graph, device)
+    return _Pass(plan, graph, region, options, budget, _PARTS[graph], Fusion.of(graph)).run(known)
 
 
 @dataclass
 class _Pass:
     """The dictionaries hold, by value, what some later node has yet to read."""
 
+    plan: Plan
     graph: Graph
     region: InputSet
     options: Options
-    effort: Effort
-    deadline: Deadline
-    lanes: Lanes
+    budget: Budget  # less what the pass has stored so far
+    parts: IndependentParts
+    fusion: Fusion
     values: dict[int, Zonotope] = field(default_factory=dict)
-    outlines: dict[int, Zonotope] = field(default_factory=dict)  # see `folding.by_parabolas`
-    folds: dict[int, Spread] = field(default_factory=dict)  # errors to add after the one reader
+    outlines: dict[int, Zonotope] = field(default_factory=dict)
+    deferred: dict[int, Spread] = field(default_factory=dict)  # errors to add after the one reader
     boxes: list[Interval] = field(default_factory=list)
     relaxations: list[Relaxation] = field(default_factory=list)
+    stored: int = 0
 
     def run(self, known: tuple[Interval, ...] | None) -> Enclosure:
-        values = self.values
-        values[0] = _from_region(self.region, self.lanes.labels[0], self._room(0))
+        values, start = self.values, self.budget
+        values[0] = Zonotope.of(self.region, self.parts.labels[0], self._room(0))
         self.boxes.append(self.region.box)
         for value, node in enumerate(self.graph.nodes, 1):
-            self.deadline.check()
-            self._tidy(value - 1)
-            step = self._linear if isinstance(node.op, LinearOp) else self._nonlinear
-            values[value] = step(node, value)
+            self.budget = start.at(node.name, self.stored)
+            generators = values[value - 1].count + max(node.shape[-1:], default=1) + 64
+            with self.budget.watch(generators * self.parts.widest_ahead[value - 1]):
+                self._tidy(value - 1)
+                step = self._linear if isinstance(node.op, LinearOp) else self._nonlinear
+                values[value] = step(node, value)
             if known is not None:
                 values[value] = replace(values[value], known=values[value].known.meet(known[value]))
             self.boxes.append(values[value].known)
+            self.stored += 5 * math.prod(node.shape)
             for source in set(node.inputs):
-                if self.lanes.readers[source][-1] == value:
+                if self.graph.readers[source][-1] == value:
                     del values[source]
         self.boxes[-1] = values[len(self.graph.nodes)].box
         return self._so_far()
 
     def _so_far(self) -> Enclosure:
-        return Enclosure(self.graph, self.region, tuple(self.boxes), tuple(self.relaxations))
+        found = tuple(self.boxes), tuple(self.relaxations)
+        return Enclosure(self.graph, self.region, *found, self.stored)
 
-    def _room(self, value: int, numbers: float = math.inf) -> int:
-        """How many generators fit in the memory budget, and in `numbers`."""
-        numbers = min(numbers, self.options.memory * 1e9 / BYTES_PER_NUMBER)
-        return int(numbers / self.lanes.widest_ahead[value])
+    def _room(self, value: int) -> Room:
+        return Room(self.budget, self.parts.widest_ahead[value], self.plan.symbols)
 
     def _tidy(self, value: int) -> None:
-        """Give symbols to errors that need them, and merge symbols where there are too many."""
-        if value in self.folds:
+        """Give symbols to errors that need them, and merge or shed those that are too many."""
+        if value in self.deferred:
             return
         found, room = self.values.pop(value), self._room(value)
-        if _needs_symbols(self.graph, self.lanes, value):
+        if _needs_symbols(self.graph, value):
             found = found.promoted(room)
-        if self.lanes.is_cut[value]:
-            wanted = self._room(value, self.effort.symbols)
-            found = _reduced(found, self.lanes.mixes_ahead[value], wanted, room)
+        if self.parts.is_cut[value]:
+            found = _reduced(found, self.parts.mixes_ahead[value], room).fitted(room)
         self.values[value] = found
 
     def _linear(self, node: Node, value: int) -> Zonotope:
         inputs, source = [self.values[source] for source in node.inputs], node.inputs[0]
         result, relaxation = self._through(node, inputs, value)
         self.relaxations.append(relaxation)
-        if source in self.folds:
-            result = result.with_spread(self.folds.pop(source), self._room(value))
-        if folding.leads_to_parabolas(self.graph, self.lanes, value):
-            self._outline(node, value, result)
+        if source in self.deferred:
+            result = result.with_spread(self.deferred.pop(source), self._room(value))
+        if value in self.fusion.outlined and (outline := self._outline(node, value, result)):
+            self.outlines[value] = outline
         return result
 
-    def _outline(self, node: Node, value: int, result: Zonotope) -> None:
-        """Start an outline on the narrow side of a dense layer, or carry one on."""
-        source = node.inputs[0]
-        outline = self.outlines.pop(source, None)
-        if isinstance(node.op, Dense):
-            # Only a layer that narrows can have had a fold, which its input lacks.
-            narrows = node.shape[-1] < self.graph.shape_of(source)[-1]
-            narrow = result if narrows else self.values[source]
-            if not has_room_for_matrices(narrow.centre):
-                return
-            outline = narrow.merged(list(narrow.blocks), self._room(value - 1), False)
-            if narrows:
-                self.outlines[value] = outline
-                return
-        if outline is not None:
-            self.outlines[value] = self._through(node, [outline], value)[0]
+    def _outline(self, node: Node, value: int, result: Zonotope) -> Zonotope | None:
+        """See `Fusion`."""
+        outline = self.outlines.pop(node.inputs[0], None)
+        if (around := self.fusion.outlined[value]) is not None:
+            narrow = result if around == value else self.values[around]
+            if not affords_matrices(self.budget, narrow.centre):
+                return None
+            outline = narrow.merged(narrow.blocks, self._room(value - 1), False)
+        return outline if around == value else outline and self._through(node, [outline], value)[0]
 
     def _through(
         self, node: Node, inputs: list[Zonotope], value: int
@@ -157,38 +141,46 @@ class _Pass:
             # One `error` for the map itself, and one for the rounding of `loose` and `extent`.
             loose, extent = loose + 2 * error + TINY, extent + 4 * error + TINY
         known, blocks = op.interval(*(x.known for x in inputs)), tuple(image.blocks.values())
-        result = Zonotope(centre, blocks, loose, extent, known, image.labels)
+        result = Zonotope(centre, blocks, loose, extent, known, image.labels, image.balls)
         return result, Transposed.of(op, error)
 
     def _image(self, inputs: list[Zonotope], maps: Sequence[LinearOp], value: int) -> Image:
-        lanes = self.lanes
-        return Image.of(inputs, maps, lanes.kept[value], lanes.labels[value], self._room(value - 1))
+        parts = self.parts
+        return Image.of(inputs, maps, parts.kept[value], parts.labels[value], self._room(value - 1))
 
     def _nonlinear(self, node: Node, value: int) -> Zonotope:
         assert isinstance(node.op, NonlinearOp)
         inputs = [self.values[source] for source in node.inputs]
-        if isinstance(node.op, Elementwise) and self.effort.tightening:
-            box = _tightened(
-                self._so_far(), node, inputs[0].box, self.effort, self.options, self.deadline
-            )
-            inputs = [replace(inputs[0], known=box)]
+        if isinstance(node.op, Elementwise) and self.plan.tightening:
+            inputs = [replace(inputs[0], known=self._tightened(node.op, node.inputs[0]))]
         for source, ranges in zip(node.inputs, inputs, strict=True):
             self.boxes[source] = ranges.box
         check_domain(node, [x.box for x in inputs])
-        relaxed = node.op.relax(*inputs, options=self.options)
+        relaxed = node.op.relax(*inputs, options=self.options, budget=self.budget)
         self.relaxations.append(relaxed.planes)
+        self.stored += numbers_in(relaxed.planes)
         box, linear = relaxed.box, relaxed.linearisation
-        if linear is None:
-            return from_range(box, self.lanes.labels[value])
-        if fold := self._folded(node, value, inputs[0], linear):
-            self.folds[value] = fold.spread
-            result = self._linearised(inputs, fold.linearisation, box, value)
-            return replace(result, extent=inflate(result.extent + fold.radius))
+        if error := self._deferred(node, value, inputs, linear):
+            self.deferred[value] = error.spread
+            result = self._linearised(inputs, error.linearisation, box, value)
+            return replace(result, extent=inflate(result.extent + error.radius))
         result = self._linearised(inputs, linear, box, value)
         # The comparison is false for NaN, which therefore goes too.
         useful = linear.radius <= 2 * (box.upper - box.lower) + 2.0**-20 * (1 + box.magnitude)
-        useful &= result.extent.isfinite() & result.centre.isfinite()
-        return result if useful.all() else result.reset(~useful)
+        useful = useful & result.extent.isfinite() & result.centre.isfinite()
+        return result.reset(~useful) if anywhere(~useful) else result
+
+    def _tightened(self, op: Elementwise, source: int) -> Interval:
+        """The source's range, met with backward bounds where the lines are furthest apart."""
+        box = self.values[source].box
+        loss = op.lines(box, 1).gap(box).flatten()
+        entries = sum(known.lower.numel() for known in self.boxes[: source + 1])
+        most, steps = 2 * int(self.plan.tightening / entries / 2), self.plan.tightening_steps
+        # The backward rows share the memory with the generators.
+        budget = self.budget.at(self.budget.layer, self.budget.free / 16)
+        for batch in tightened(self._so_far(), source, box, loss.repeat(2), most, steps, budget):
+            box = batch.box
+        return box
 
     def _linearised(
         self, inputs: list[Zonotope], linear: Linearisation, box: Interval, value: int
@@ -196,53 +188,36 @@ class _Pass:
         image = self._image([replace(x, extent=x.radius) for x in inputs], linear.tangents, value)
         loose = inflate(image.loose + linear.error)
         extent, blocks = inflate(image.extent + 2 * linear.error), tuple(image.blocks.values())
-        result = Zonotope(linear.centre, blocks, loose, extent, box, image.labels)
+        result = Zonotope(linear.centre, blocks, loose, extent, box, image.labels, image.balls)
         for spread in (*linear.spreads, *image.spreads):
             result = result.with_spread(spread, self._room(value - 1))
         return result
 
-    def _folded(self, node: Node, value: int, x: Zonotope, band: Linearisation) -> Folded | None:
-        matrix = folding.reading_matrix(self.graph, self.lanes, value)
-        outline = self.outlines.pop(node.inputs[0], None)
-        if not isinstance(node.op, Elementwise) or matrix is None:
+    def _deferred(
+        self, node: Node, value: int, inputs: list[Zonotope], band: Linearisation
+    ) -> DeferredError | None:
+        matrix, outline = self.fusion.matrices.get(value), self.outlines.pop(node.inputs[0], None)
+        if matrix is None:
             return None
-        if not (band.error + band.centre + x.radius).isfinite().all():
+        if not agreed(sum((x.radius for x in inputs), band.error + band.centre).isfinite().all()):
             return None
-        if isinstance(node.op, Curve) and outline is not None:
-            found = folding.by_parabolas(node.op, x, outline, band, matrix, self.deadline)
+        x, width = inputs[0], matrix.shape[1]
+        if outline is not None and len(outline.blocks) == 1:
+            ball, loose = Spread(outline.blocks[0].batch, 2), outline.symbol_free
+            found = deferred_errors.by_parabolas(node.op, x, ball, loose, band, matrix)
             if found is not None:
                 return found
-        needed = int((band.error > NEGLIGIBLE * x.radius).sum(-1).max())
-        crowded = x.count + needed > self._room(value - 1, self.effort.symbols)
-        worthwhile = crowded and needed > 2 * matrix.shape[1]
-        return folding.by_band(x, band, matrix) if worthwhile else None
+        needed = (band.error > NEGLIGIBLE * x.radius).sum(-1).max()
+        count = sum(block.live_count(False) for block in x.blocks) + needed
+        if not self._room(value - 1).is_crowded(count * (needed > 2 * width)):
+            return None
+        fits = affords_matrices(self.budget, band.centre[..., :width])
+        return deferred_errors.by_band(inputs, band, matrix) if fits else None
 
 
-def _from_region(region: InputSet, labels: Tensor, room: int) -> Zonotope:
-    balls, start = region.balls, from_range(region.box, labels)
-    if balls is None:
-        return start
-    # Number the free entries within each ball, and the balls themselves.
-    ends = tuple(range(-len(balls.axes), 0))
-    free = balls.free.movedim(balls.axes, ends)
-    rows = free.flatten(ends[0])
-    slot = (rows.cumsum(-1) - 1).reshape(free.shape).movedim(ends, balls.axes)
-    ball = torch.arange(rows[..., 0].numel(), device=rows.device).reshape(*rows.shape[:-1], 1)
-    groups = torch.where(rows, ball, -1).reshape(free.shape).movedim(ends, balls.axes)
-    slots = torch.arange(int(slot.max()) + 1, device=rows.device)
-    if len(slots) > room:
-        return start
-    radius = balls.radius * balls.free.double()
-    generators = (slot == slots.reshape(-1, *[1] * slot.dim())) * radius
-    block = new_block(generators, groups, DUAL_NORM[balls.norm], labels, room, of_input=True)
-    if block is None:
-        return start
-    return Zonotope(balls.centre, (block,), torch.zeros_like(radius), radius, region.box, labels)
-
-
-def _needs_symbols(graph: Graph, lanes: Lanes, value: int) -> bool:
+def _needs_symbols(graph: Graph, value: int) -> bool:
     """Whether loose error could cancel, or grow, in what reads this value."""
-    readers = lanes.readers[value]
+    readers = graph.readers[value]
     if len(readers) != 1:
         return True
     node = graph.nodes[readers[0] - 1]
@@ -250,34 +225,18 @@ def _needs_symbols(graph: Graph, lanes: Lanes, value: int) -> bool:
     return node.op.mixes or math.prod(node.shape) > math.prod(graph.shape_of(value))
 
 
-def _reduced(value: Zonotope, mixes_ahead: bool, wanted: int, room: int) -> Zonotope:
-    """With fewer generators if there are more than `wanted`. The input's own go last."""
-    if not value.centre.dim() or not has_room_for_matrices(value.centre):
+def _reduced(value: Zonotope, mixes_ahead: bool, room: Room) -> Zonotope:
+    """With fewer generators if they crowd the room. The input's own go last."""
+    if not value.centre.dim():
         return value
     merged_count = value.centre.numel() if mixes_ahead else value.centre.shape[-1]
     for of_input in (False, True):
-        costs = {b: b.unpacked_count if mixes_ahead else b.count for b in value.blocks}
-        # Unpacked, the input's symbols are all that ties the lanes together.
+        costs = {block: block.live_count(mixes_ahead) for block in value.blocks}
+        # Unpacked, the input's symbols are all that ties the parts together.
         blocks = [b for b in costs if b.family.of_input == of_input and (b.packed or not of_input)]
-        if sum(costs.values()) > wanted and sum(costs[b] for b in blocks) > 1.25 * merged_count:
+        saves = sum(costs[block] for block in blocks) > 1.25 * merged_count
+        if room.is_crowded(saves * sum(costs.values())) and affords_matrices(
+            room.budget, value.centre
+        ):
             value = value.merged(blocks, room, of_input)
     return value
-
-
-def _tightened(
-    so_far: Enclosure,
-    node: Node,
-    box: Interval,
-    effort: Effort,
-    options: Options,
-    deadline: Deadline,
-) -> Interval:
-    """`box`, met with backward bounds on the entries whose lines are furthest apart."""
-    assert isinstance(node.op, Elementwise)
-    (source,) = node.inputs
-    loss = node.op.lines(box, 1).gap(box).flatten()
-    entries = sum(known.lower.numel() for known in so_far.boxes[: source + 1])
-    count = min(int((loss > 0).sum()), int(effort.tightening / entries / 2))
-    if not count:
-        return box
-    return narrowed(so_far, source, box, loss.topk(count).indices, effort.steps, options, deadline)

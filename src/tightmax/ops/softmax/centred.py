@@ -5,6 +5,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from tightmax.core.batching import anywhere
 from tightmax.core.interval import Interval
 from tightmax.core.rounding import LIBRARY_ULPS, TINY, gamma, round_down, round_up
 from tightmax.ops.softmax.interval import probability_range
@@ -45,7 +46,7 @@ class Centred:
     least_share: Tensor  # (..., 1): least 1/Σq
     probabilities: Interval
     fallback: Vertex
-    fallback_rows: int
+    falls_back: bool  # whether any row does
 
     @classmethod
     def of(cls, ranges: ScoreRanges) -> Centred:
@@ -82,7 +83,7 @@ class Centred:
             least_share=round_down(1 / expansion.total).clamp_min(0),
             probabilities=probability_range(ranges),
             fallback=Vertex.of(ranges),
-            fallback_rows=int((~active.any(-1)).sum()),
+            falls_back=anywhere(~active.any(-1)),
         )
 
     def lines(
@@ -112,7 +113,7 @@ class Centred:
             on_logs, on_logs.sum(-1, keepdim=True), self.p0[..., None, :], value=-1
         )
         offset = offsets.sum(-1) + (ceiling - largest(weights) * self.rounding - TINY)
-        if self.fallback_rows:
+        if self.falls_back:
             sloped = self.present.amax(-1, keepdim=True) > 0
             offset = torch.where(sloped, offset, self.fallback.minimum(weights))
         return Plane(slope, offset)

@@ -5,21 +5,23 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from tightmax.core.budget import Budget, Use
+from tightmax.core.batching import agreed, anywhere
+from tightmax.ops.spreads import AnySpread, DiagonalSpread, Spread
+from tightmax.ops.tangents import Chain, LeftProduct, RankOne, RowMatrices, identity_for
+from tightmax.ops.nonlinear import affords_matrices
 from tightmax.core.interval import Interval
 from tightmax.core.options import Options
 from tightmax.core.rounding import LIBRARY_ULPS, TINY, gamma
 from tightmax.ops.nonlinear import (
-    Flat,
     Linearisation,
     NonlinearOp,
     Ranges,
     Relaxed,
-    Spread,
 )
 from tightmax.ops.softmax.interval import log_probability_range
 from tightmax.ops.softmax.operator import score_ranges
 from tightmax.ops.softmax.ranges import HUGE, ScoreRanges
-from tightmax.ops.tangents import Contraction, has_room_for_matrices, identity_for
 
 
 @dataclass(frozen=True, eq=False)
@@ -45,11 +47,9 @@ class LogSoftmax(NonlinearOp):
             torch.where(bounded, found.lower, -torch.inf), torch.where(bounded, found.upper, 0.0)
         )
 
-    def relax(self, *inputs: Ranges, options: Options) -> Relaxed:
+    def relax(self, *inputs: Ranges, options: Options, budget: Budget) -> Relaxed:
         (x,) = inputs
         box = self.interval(x.box)
-        if not has_room_for_matrices(x.centre):
-            return Relaxed(box, None, Flat.of(inputs, box))
         ranges = score_ranges(x)
         assert ranges.centred is not None
         weights, keys = ranges.expansion.weights, ranges.keys
@@ -60,7 +60,7 @@ class LogSoftmax(NonlinearOp):
         widest = (at_centre + ranges.centred.upper).logsumexp(-1, keepdim=True).relu()
         expanded = ranges.expansion.active.any(-1, keepdim=True)
         excess = torch.where(expanded, torch.fmin(ranges.expansion.total.log(), widest), widest)
-        tangent = Contraction.of_rows(identity_for(weights) - weights[..., None, :])
+        tangent = RankOne.centring(weights)
         spread = Spread((excess / 2).expand_as(weights)[None], 1)
         error = (noise * size * (1 + size)).expand_as(weights) + TINY
         linearisation = Linearisation.of(

@@ -5,20 +5,23 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from tightmax.core.input_set import total
+from tightmax.core.budget import Budget, Use
+from tightmax.core.batching import agreed, anywhere
+from tightmax.ops.spreads import AnySpread, DiagonalSpread, Spread
+from tightmax.ops.tangents import Chain, LeftProduct, RankOne, RowMatrices, identity_for
+from tightmax.ops.nonlinear import affords_matrices
+from tightmax.core.tensors import total
 from tightmax.core.interval import Interval
 from tightmax.core.options import Options
 from tightmax.core.rounding import TINY, gamma, inflate
 from tightmax.ops.curves import Exp
 from tightmax.ops.nonlinear import (
-    Flat,
     Linearisation,
     NonlinearOp,
     Planes,
     Ranges,
     Relaxation,
     Relaxed,
-    Spread,
     Terms,
     reach,
     unit_rows,
@@ -28,7 +31,6 @@ from tightmax.ops.softmax.centred import Centred
 from tightmax.ops.softmax.interval import probability_range
 from tightmax.ops.softmax.methods import SoftmaxMethod
 from tightmax.ops.softmax.ranges import ScoreRanges, centre_weights
-from tightmax.ops.tangents import Contraction, has_room_for_matrices, identity_for
 
 # The default adds a constant bound once some centred score has a range this wide.
 WIDE = 1.5
@@ -38,13 +40,12 @@ MAX_PAIRED_KEYS = 32
 
 def score_ranges(x: Ranges, keep: Tensor | None = None, paired: bool = False) -> ScoreRanges:
     """The ranges of the centred scores and, if `paired`, of their differences."""
-    eye, weights = identity_for(x.centre), centre_weights(x.centre, keep)
-    # The matrix's diagonal, 1 − w, is rounded.
-    centred = x.radius_of(Contraction.of_rows(eye - weights[..., None, :])) + gamma(1) * reach(x)
+    centred = x.radius_of(RankOne.centring(centre_weights(x.centre, keep)))
     differences = None
-    if paired and len(eye) <= MAX_PAIRED_KEYS:
+    if paired and x.centre.shape[-1] <= MAX_PAIRED_KEYS:
+        eye = identity_for(x.centre)
         pairs = [(eye - unit).expand(*x.centre.shape, -1) for unit in eye]
-        radius = torch.stack([x.radius_of(Contraction.of_rows(pair)) for pair in pairs], -2)
+        radius = torch.stack([x.radius_of(RowMatrices(pair)) for pair in pairs], -2)
         gaps = x.centre[..., None, :] - x.centre[..., None]
         differences = Interval.around(gaps, inflate(radius + gamma(1) * gaps.abs()))
     return ScoreRanges(x.box, keep, differences, x.centre, Interval(-centred, centred))
@@ -159,19 +160,20 @@ class Softmax(NonlinearOp):
     def interval(self, *inputs: Interval) -> Interval:
         return probability_range(ScoreRanges(inputs[0], self.keep))
 
-    def relax(self, *inputs: Ranges, options: Options) -> Relaxed:
+    def relax(self, *inputs: Ranges, options: Options, budget: Budget) -> Relaxed:
         (x,) = inputs
-        if not has_room_for_matrices(x.centre):
-            box = self.interval(x.box)
-            return Relaxed(box, None, Flat.of(inputs, box))
         name = None if options.softmax is None else methods.parse_method(options.softmax)
-        if name not in (None, SoftmaxMethod.CENTRED):
+        # Those methods hold some thirty matrices for each row.
+        if name not in (None, SoftmaxMethod.CENTRED) and budget.allows(
+            Use.MATRICES, 4 * x.centre.numel() * x.centre.shape[-1]
+        ):
             ranges = score_ranges(x, self.keep, paired=True)
             method = methods.relax(SoftmaxMethod(name), ranges)
             return Relaxed(probability_range(ranges), _between(x, method), MethodPlanes(method))
         ranges = score_ranges(x, self.keep)
         centred = Centred.of(ranges)
-        rival = centred.fallback if name is None and (centred.width > WIDE).any() else None
+        is_wide = name is None and agreed((centred.width > WIDE).any())
+        rival = centred.fallback if is_wide else None
         relaxation = CentredPlanes(centred, rival, ranges.point, x.box.magnitude)
         return Relaxed(centred.probabilities, _about_centre(x, centred), relaxation)
 
@@ -182,15 +184,12 @@ def _about_centre(x: Ranges, centred: Centred) -> Linearisation:
     Every error keeps the sum of `p` at 1, so values that the keys share cancel in attention.
     """
     p0, slope, remainder, rounding = centred.linearisation()
-    project = identity_for(p0) - p0[..., None]
-    middle = remainder.midpoint
-    scaled = project * slope[..., None, :]
+    middle, one = remainder.midpoint, torch.ones_like(p0)
     centre = p0 + middle - p0 * middle.sum(-1, keepdim=True)
-    generators = project * remainder.reach(middle)[..., None, :]
     sizes = slope * (reach(x) + (p0 * reach(x)).sum(-1, keepdim=True)) + remainder.magnitude
     error = gamma(2 * p0.shape[-1] + 8) * (p0 + sizes + p0 * sizes.sum(-1, keepdim=True))
-    tangent = Contraction.of_rows(scaled - scaled.sum(-1, keepdim=True) * p0[..., None, :])
-    spread = Spread(generators.movedim(-1, 0), 1)
+    tangent = Chain(RankOne.centring(p0), RankOne(slope, -p0, slope))
+    spread = DiagonalSpread(remainder.reach(middle), 1, RankOne(one, -p0, one))
     return Linearisation.of((x,), centre, (tangent,), error + rounding, (spread,))
 
 
@@ -199,9 +198,9 @@ def _between(x: Ranges, method: planes.Relaxation) -> Linearisation:
     eye = identity_for(x.centre).expand(*x.centre.shape, -1)
     below, above = method.lower(eye), -method.lower(-eye)
     slope = (below.slope + above.slope) / 2
-    stray = x.radius_of(Contraction.of_rows((above.slope - below.slope) / 2))
+    stray = x.radius_of(RowMatrices((above.slope - below.slope) / 2))
     low, high = below(x.centre), above(x.centre)
     sizes = planes.dot(below.slope.abs() + above.slope.abs(), x.magnitude)
     rounding = gamma(eye.shape[-1] + 8) * (sizes + below.offset.abs() + above.offset.abs())
     error = inflate((high - low).abs() / 2 + stray + rounding) + TINY
-    return Linearisation.of((x,), (low + high) / 2, (Contraction.of_rows(slope),), error)
+    return Linearisation.of((x,), (low + high) / 2, (RowMatrices(slope),), error)

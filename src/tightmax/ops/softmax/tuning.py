@@ -5,6 +5,7 @@ from functools import reduce
 import torch
 from torch import Tensor
 
+from tightmax.core.ascent import Ascent
 from tightmax.core.interval import Interval
 from tightmax.core.rounding import TINY
 from tightmax.ops.softmax.centred import Centred
@@ -60,10 +61,10 @@ def _ascend(joint: Joint, weights: Tensor, slope: Tensor, steps: int) -> Tensor:
     multiplier = level + torch.zeros_like(pieces.start)
     radius = (6 * joint.stretch.clamp_min(1).log()).sqrt()
     stride = ((weights - level).abs() + spread) * (joint.swing / (1 + radius))[..., None, :]
-    slope_steps, multiplier_steps = _Adam(0.1 * stride), _Adam(0.3 * spread)
+    decay = 0.02 ** (1 / max(steps, 1))
+    slopes, multipliers = Ascent(0.1 * stride, decay), Ascent(0.3 * spread, decay)
     best, best_height = slope, torch.full_like(level[..., 0], -torch.inf)
     for step in range(steps):
-        cooling = 0.02 ** (step / steps)
         values, trends, lowest = pieces.dual(weights, slope, multiplier)
         least = values.amin((0, -1))
         height = least + dot(slope, joint.centre)
@@ -71,31 +72,16 @@ def _ascend(joint: Joint, weights: Tensor, slope: Tensor, steps: int) -> Tensor:
         best_height = best_height.fmax(height)
 
         # Soften the minimum over ends and segments, in proportion to the gap that is left.
-        softness = ((level - best_height[..., None]) * 0.3 * cooling**0.5).clamp_min(TINY)
+        softness = ((level - best_height[..., None]) * 0.3 * decay ** (step / 2)).clamp_min(TINY)
         advantage = (least[..., None] - values) / softness
         shares = advantage.clamp_min(-50).exp()
         shares /= shares.sum((0, -1), keepdim=True)
         worst = (shares[..., None] * lowest).sum((0, -2))
         worst += (shares * pieces.start).sum((0, -1))[..., None]
-        slope = slope + cooling * slope_steps(joint.centre[..., None, :] - worst)
+        slope = slope + slopes.step(joint.centre[..., None, :] - worst)
         share = (advantage[1] - advantage[0]).sigmoid()
-        multiplier = multiplier + cooling * multiplier_steps(trends[0].lerp(trends[1], share))
+        multiplier = multiplier + multipliers.step(trends[0].lerp(trends[1], share))
     return best
-
-
-class _Adam:
-    """Turns gradients into steps of about `stride`, which is a tensor, unlike in torch.optim."""
-
-    def __init__(self, stride: Tensor) -> None:
-        self.stride, self.count = stride, 0
-        self.mean = self.square = stride.new_zeros(())
-
-    def __call__(self, gradient: Tensor) -> Tensor:
-        self.count += 1
-        self.mean = self.mean.lerp(gradient, 0.4)
-        self.square = self.square.lerp(gradient * gradient, 0.1)
-        unbiased = (1 - 0.9**self.count) ** 0.5 / (1 - 0.6**self.count)
-        return self.stride * unbiased * self.mean / self.square.sqrt().clamp_min(TINY)
 
 
 def _best_of_all(plane: Plane, ranges: ScoreRanges, weights: Tensor) -> Plane:

@@ -9,7 +9,8 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
-from tightmax.core.input_set import InputSet, total
+from tightmax.core.sets import InputSet
+from tightmax.core.tensors import total
 from tightmax.core.interval import Interval
 from tightmax.core.options import Deadline
 from tightmax.core.rounding import TINY, gamma, inflate, term_size

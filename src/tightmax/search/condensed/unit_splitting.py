@@ -10,7 +10,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from tightmax.core.casting import cast
+from tightmax.core.tensors import cast
 from tightmax.core.interval import Interval
 from tightmax.core.options import Deadline, Options
 from tightmax.core.rounding import TINY, gamma, term_size

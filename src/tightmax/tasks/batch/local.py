@@ -8,16 +8,8 @@ from collections.abc import Generator, Mapping
 from concurrent.futures import ThreadPoolExecutor, as_completed
 from pathlib import Path
 
+from tightmax.core.machine import available_cores
 from tightmax.tasks.batch.worker import Job, Worker
-
-
-def available_cores() -> int:
-    """The cores that this process may use, within a container's quota."""
-    cores = os.process_cpu_count() or 1
-    with contextlib.suppress(OSError, ValueError):
-        quota, period = map(int, Path("/sys/fs/cgroup/cpu.max").read_text().split())
-        return min(cores, math.ceil(quota / period))
-    return cores
 
 
 def run_locally(work: Mapping[str, Job], processes: int | None) -> Generator[tuple[str, object]]:
