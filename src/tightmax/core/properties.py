@@ -1,19 +1,22 @@
 """A property, stated as its unsafe set: a union of cases, each a box and linear inequalities."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from fractions import Fraction
 
 import numpy as np
 
+# An exact number. Integers are far quicker to work with.
+type Exact = int | Fraction
 
-@dataclass(frozen=True)
+
+@dataclass(frozen=True, slots=True)
 class Inequality:
     """`Σ outputs[j]·y_j + Σ inputs[i]·x_i ≤ bound` (`<` if strict), exactly, on flat indices."""
 
-    outputs: Mapping[int, Fraction]
-    inputs: Mapping[int, Fraction]
-    bound: Fraction
+    outputs: Mapping[int, Exact]
+    inputs: Mapping[int, Exact]
+    bound: Exact
     strict: bool = False
 
     def holds(self, x: np.ndarray, y: np.ndarray) -> bool:
@@ -26,6 +29,21 @@ class Inequality:
 
 # An input is unsafe when it meets every inequality of a clause. An empty clause always holds.
 Clause = tuple[Inequality, ...]
+
+
+@dataclass(frozen=True)
+class Rivals(Sequence[Clause]):
+    """The clause `y_label ≤ y_k` for each other class in turn, which is made only when needed."""
+
+    label: int
+    classes: int
+
+    def __len__(self) -> int:
+        return self.classes - 1
+
+    def __getitem__(self, index: int) -> Clause:  # type: ignore[override]
+        place = range(len(self))[index]
+        return (Inequality({self.label: 1, place + (place >= self.label): -1}, {}, 0),)
 
 
 @dataclass(frozen=True, eq=False)

@@ -3,32 +3,34 @@
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from fractions import Fraction
+from itertools import chain
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from tightmax.core.constant import Constant
 from tightmax.core.graph import Graph, Node, Shape
 from tightmax.core.interval import Interval
+from tightmax.core.properties import Exact
 from tightmax.core.rounding import TINY, gamma
 from tightmax.errors import InputError
 from tightmax.ops import Add, Dense, Gather, LogSoftmax, Op, Reshape, Scale, Softmax, Sum
 
 # A linear form on flat entries, with exact weights.
-Form = Mapping[int, Fraction]
+Form = Mapping[int, Exact]
 # Forms with more entries than this, as a matrix, are gathered term by term instead.
 MAX_DENSE_ENTRIES = 2**20
+MAX_BATCH_ENTRIES = 2**22
 NAME = "property"
 
 
-def exact(numbers: Sequence[Fraction], shape: Shape = (-1,)) -> Constant:
+def exact(numbers: Sequence[Exact], shape: Shape = (-1,)) -> Constant:
     try:
-        value = torch.tensor([float(number) for number in numbers], dtype=torch.float64)
+        value = torch.from_numpy(np.fromiter(map(float, numbers), np.float64)).reshape(shape)
     except OverflowError:
         raise InputError("the property has a number beyond the range of float64") from None
-    value = value.reshape(shape)
-    if all(float(number) == number for number in numbers):
+    if all(float(number) == number for number in {id(n): n for n in numbers}.values()):
         return Constant(value)
     return Constant(value, gamma(1) * value.abs() + TINY)
 
@@ -39,12 +41,14 @@ class Extension:
     def __init__(self, input_shape: Shape) -> None:
         self.graph = Graph(input_shape, ())
 
-    def include(self, other: Graph) -> int:
-        """Another function of the same input."""
+    def include(self, other: Graph, source: int = 0) -> int:
+        """Another function of the input, or of the value `source`."""
         start = len(self.graph.nodes)
-        nodes = (replace(n, inputs=tuple(v and v + start for v in n.inputs)) for n in other.nodes)
-        self.graph = replace(self.graph, nodes=(*self.graph.nodes, *nodes))
-        return len(self.graph.nodes) if other.nodes else 0
+        for node in other.nodes:
+            self.append(
+                replace(node, inputs=tuple(v + start if v else source for v in node.inputs))
+            )
+        return len(self.graph.nodes) if other.nodes else source
 
     def add(self, op: Op, *inputs: int) -> int:
         zeros = (torch.zeros(0, *self.graph.shape_of(v), dtype=torch.float64) for v in inputs)
@@ -75,19 +79,35 @@ class Extension:
 
     def forms(self, value: int, forms: Sequence[Form]) -> int:
         """The vector of these linear forms of a value's flat entries."""
-        flat = self.reshape(value, -1)
-        (size,), terms = self.graph.shape_of(flat), max(1, *map(len, forms))
-        padded = [[*form.items(), *[(0, Fraction(0))] * (terms - len(form))] for form in forms]
-        index = torch.tensor([[entry for entry, _ in form] for form in padded])
-        weights = exact([weight for form in padded for _, weight in form], index.shape)
-        if size * len(forms) <= MAX_DENSE_ENTRIES:
-            blank = torch.zeros(len(forms), size, dtype=torch.float64)
+        lengths = np.fromiter(map(len, forms), np.int64)
+        given = torch.from_numpy(np.arange(lengths.max(initial=1)) < lengths[:, None])
+        index = torch.from_numpy(np.fromiter(chain.from_iterable(forms), np.int64))
+        found = exact([weight for form in forms for weight in form.values()])
+
+        def padded(numbers: Tensor) -> Tensor:
+            return numbers.new_zeros(given.shape).masked_scatter_(given, numbers)
+
+        error = None if found.error is None else padded(found.error)
+        return self.weighted(value, padded(index), Constant(padded(found.value), error))
+
+    def weighted(self, value: int, index: Tensor, weights: Constant) -> int:
+        """The same for forms in a table: each row has its flat entries and their weights."""
+        flat, (forms, terms) = self.reshape(value, -1), index.shape
+        (size,) = self.graph.shape_of(flat)
+        if size * forms <= MAX_DENSE_ENTRIES:
+            blank = torch.zeros(forms, size, dtype=torch.float64)
             parts = weights.value, weights.error
             matrix, error = (p if p is None else blank.scatter_add(1, index, p).T for p in parts)
             assert matrix is not None
             return self.add(Dense(Constant(matrix, error)), flat)
         picked = self.reshape(self.add(Gather(0, index.flatten(), size), flat), *index.shape)
         return self.reshape(self.add(Sum(1, terms), self.add(Scale(weights), picked)), -1)
+
+
+def pieces(graph: Graph, points: Tensor) -> tuple[Tensor, ...]:
+    """Points, or rows, in batches that take little memory on their way through `graph`."""
+    entries = sum(math.prod(graph.shape_of(v)) for v in range(len(graph.nodes) + 1))
+    return points.split(max(1, MAX_BATCH_ENTRIES // entries)) if len(points) else ()
 
 
 def split_head(graph: Graph) -> tuple[Graph, Softmax | LogSoftmax | None]:
