@@ -434,8 +434,8 @@ MUTANTS = {
             test_clauses.test_no_step_gives_a_clause_more_than_its_least_margin,
         ),
         "a margin is not scaled by its probability": Mutant(
-            margins.Rows._least_probability,
-            result(lambda least: min(1.0, 1.01 * least)),
+            margins._least_probabilities,
+            result(lambda least: (1.01 * least).clamp(max=1)),
             test_clauses.test_one_false_clause_among_true_ones_stops_a_proof,
         ),
     },

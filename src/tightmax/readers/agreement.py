@@ -1,6 +1,6 @@
 """Checks a loaded graph against the model's own runtime."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -10,8 +10,10 @@ from torch import Tensor
 from tightmax import ops
 from tightmax.core.graph import Graph, Network
 from tightmax.core.input_set import InputSet
+from tightmax.core.options import Deadline
 from tightmax.core.settings import exact_subnormals
 from tightmax.errors import UnsupportedError
+from tightmax.graph.extension import pieces
 
 # A difference counts as rounding up to this many times what simulated rounding causes. Kernels
 # for 16-bit types sum in float32, so they stay further below the simulation.
@@ -23,6 +25,7 @@ _SIMULATIONS = 16
 _SHORT_SUM = 256
 # Runtimes approximate these to an absolute error.
 _APPROXIMATED = ops.Sigmoid | ops.Softplus | ops.Gelu | ops.GeluTanh | ops.Silu | ops.LogSoftmax
+_NEVER = Deadline()
 
 
 class MismatchError(UnsupportedError):
@@ -31,12 +34,11 @@ class MismatchError(UnsupportedError):
 
 @dataclass(frozen=True)
 class Difference:
-    """An input at which the model's output is further from the graph's than its last digits."""
+    """An input at which the model's output is further from the graph's than rounding explains."""
 
     point: Tensor
     ours: float
     theirs: float
-    is_rounding: bool
 
     def __str__(self) -> str:
         return (
@@ -56,14 +58,13 @@ def check_load(network: Network, example: Tensor | None) -> None:
     check(network, torch.stack(probes))
 
 
-def check_region(network: Network, region: InputSet) -> None:
-    check(network, landmarks(region))
+def check_region(network: Network, *regions: InputSet, deadline: Deadline = _NEVER) -> None:
+    check(network, *map(landmarks, regions), deadline=deadline)
 
 
-def check(network: Network, points: Tensor) -> None:
-    for difference in differences(network, points):
-        if not difference.is_rounding:
-            raise MismatchError(f"{difference}")
+def check(network: Network, *groups: Tensor, deadline: Deadline = _NEVER) -> None:
+    for difference in filter(None, mismatches(network, groups, deadline)):
+        raise MismatchError(f"{difference}")
 
 
 @torch.no_grad()
@@ -75,61 +76,84 @@ def landmarks(region: InputSet) -> Tensor:
     return torch.cat([centre, region.minimiser(torch.cat([slopes, -slopes]))])
 
 
-def differences(network: Network, points: Tensor) -> Iterator[Difference]:
-    """Run both at each of a batch of inputs, as near as the model's type has them."""
+def mismatches(
+    network: Network, groups: Sequence[Tensor], deadline: Deadline = _NEVER
+) -> Iterator[Difference | None]:
+    """For each group of inputs, such as a region's landmarks, its first difference or None.
+
+    Inputs are taken as near as the model's type has them. `OutOfTime` is raised between
+    evaluations: what was yielded by then stands, and nothing is known of the other groups.
+    """
     with np.errstate(over="ignore"):
-        typed = points.detach().cpu().numpy().astype(network.dtype)
-    distinct = {x.tobytes(): np.asarray(x) for x in typed if np.isfinite(x).all()}
-    for x in distinct.values():
-        theirs = torch.from_numpy(np.array(network.original(x), dtype=np.float64))
-        if tuple(theirs.shape) != network.output_shape:
+        typed = [points.detach().cpu().numpy().astype(network.dtype) for points in groups]
+    distinct = [{x.tobytes(): x for x in points if np.isfinite(x).all()} for points in typed]
+    inputs = np.array([x for points in distinct for x in points.values()], np.float64)
+    batches = pieces(network.graph, torch.from_numpy(inputs))
+    outcomes = (found for batch in batches for found in _compare(network, batch, deadline))
+    for points in distinct:
+        yield next(filter(None, [next(outcomes) for _ in points]), None)
+
+
+def _compare(network: Network, points: Tensor, deadline: Deadline) -> list[Difference | None]:
+    theirs = np.empty((len(points), *network.output_shape))
+    for index, x in enumerate(points.numpy().astype(network.dtype)):
+        deadline.check()
+        output = np.array(network.original(np.asarray(x)), dtype=np.float64)
+        if output.shape != network.output_shape:
             raise MismatchError(
-                f"the model's own output has shape {list(theirs.shape)}, but it was read as "
+                f"the model's own output has shape {list(output.shape)}, but it was read as "
                 f"{list(network.output_shape)}"
             )
-        if found := _difference(network, torch.from_numpy(x.astype(np.float64)), theirs):
-            yield found
+        theirs[index] = output
+    return _differences(network, points, torch.from_numpy(theirs).view(len(points), -1), deadline)
 
 
 @exact_subnormals()
 @torch.no_grad()
-def _difference(network: Network, point: Tensor, theirs: Tensor) -> Difference | None:
+def _differences(
+    network: Network, points: Tensor, theirs: Tensor, deadline: Deadline
+) -> list[Difference | None]:
     """Each output is judged alone, so that a large one hides nothing."""
-    ours, limits = network.graph.evaluate(point[None])[0], torch.finfo(network.coarsest)
+    deadline.check()
+    ours, limits = network.graph.evaluate(points).reshape_as(theirs), torch.finfo(network.coarsest)
     # Even a float64 model has constants and kernels that are good to float32 only.
     precision = max(limits.eps, torch.finfo(torch.float32).eps)
     room = _ROOM if limits.bits > 16 else _ROOM_IN_16_BITS
     # Where the graph has no value, no bound is found either.
     defined, sizes = ours.isfinite(), ours.abs().nan_to_num(0, 0, 0)
-    excess = (ours - theirs).abs() - room * precision * sizes.maximum(sizes.max().clamp(max=1))
-    unexplained = defined & ~(excess <= 0)
-    if not unexplained.any():
-        return None
+    sizes = sizes.maximum(sizes.amax(1, keepdim=True).clamp(max=1))
+    excess = (ours - theirs).abs() - room * precision * sizes
+    unexplained, graph = defined & ~(excess <= 0), network.stepwise or network.graph
     for seed in range(_SIMULATIONS):
-        shown = int(torch.where(unexplained, excess, 0).nan_to_num(torch.inf).argmax())
-        noisy = _noisy(network.stepwise or network.graph, point, _EXCESS * precision, limits, seed)
-        unexplained &= noisy.isfinite() & ~(excess <= room / _EXCESS * (noisy - ours).abs())
-        if not unexplained.any():
+        if not len(left := unexplained.any(1).nonzero()[:, 0]):
             break
-    values = float(ours.flatten()[shown]), float(theirs.flatten()[shown])
-    return Difference(point, *values, is_rounding=not unexplained.any())
+        for rows in pieces(graph, left):
+            deadline.check()
+            noisy = _noisy(graph, points[rows], _EXCESS * precision, limits, seed)
+            reach = room / _EXCESS * (noisy - ours[rows]).abs()
+            unexplained[rows] &= noisy.isfinite() & ~(excess[rows] <= reach)
+    shown = excess.where(unexplained, 0).nan_to_num(torch.inf).argmax(1).tolist()
+    return [
+        Difference(points[i], float(ours[i, shown[i]]), float(theirs[i, shown[i]])) if bad else None
+        for i, bad in enumerate(unexplained.any(1).tolist())
+    ]
 
 
-def _noisy(graph: Graph, point: Tensor, precision: float, limits: torch.finfo, seed: int) -> Tensor:
-    """The output when each step errs, underflows and overflows as it might in the model."""
-    random, values = torch.Generator().manual_seed(seed // 2), [point[None]]
+def _noisy(graph: Graph, batch: Tensor, precision: float, limits: torch.finfo, seed: int) -> Tensor:
+    """Flat outputs when each step errs, underflows and overflows as it might in the model."""
+    random, values = torch.Generator().manual_seed(seed // 2), [batch]
     for node in graph.nodes:
         inputs = [values[index] for index in node.inputs]
         value = node.op.evaluate(*inputs)
         if (size := _size_of_terms(node.op, inputs, value, limits)) is not None:
-            noise = torch.randn(value.shape, generator=random, dtype=torch.float32) * (-1) ** seed
+            noise = torch.randn(node.shape, generator=random, dtype=torch.float32) * (-1) ** seed
             # Subnormal numbers may be flushed, but not those of a 16-bit type.
             floor = limits.tiny if limits.bits == 16 else limits.tiny / limits.eps
             drift = 1 if limits.bits == 16 else max(_terms(node.op, inputs) / _SHORT_SUM, 1)
             value = value + (drift * size + floor) * precision * noise
             value = torch.where(size > limits.max, value * torch.inf, value)
         values.append(value)
-    return values[-1][0]
+    return values[-1].reshape(len(batch), -1)
 
 
 def _terms(op: object, inputs: list[Tensor]) -> int:

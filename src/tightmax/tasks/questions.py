@@ -3,7 +3,7 @@
 import math
 import operator
 import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from fractions import Fraction
 from typing import Any
@@ -16,7 +16,7 @@ from tightmax.core.graph import Network
 from tightmax.core.input_set import InputSet
 from tightmax.core.interval import Interval
 from tightmax.core.options import Options
-from tightmax.core.properties import Clause, Inequality, Property
+from tightmax.core.properties import Clause, Exact, Inequality, Property, Rivals
 from tightmax.core.regions import Ball, Box
 from tightmax.errors import InputError
 from tightmax.ops.softmax.methods import parse_method
@@ -32,9 +32,8 @@ class Question:
 
     net: Network
     region: InputSet
-    clauses: tuple[Clause, ...]
+    clauses: Sequence[Clause]
     names: tuple[str, ...]
-    label: int | None = None  # if the clauses are its rivals
 
     def replay(self, point: Tensor) -> Witness | None:
         """Run the original model, in its own precision, on an input of the region near `point`.
@@ -53,14 +52,17 @@ class Question:
     def broken_by(self, witness: Witness) -> str | None:
         """What is wrong with it: the class that the model predicts, or a clause that holds."""
         x, y = witness.input.ravel(), witness.output.ravel()
+        if isinstance(self.clauses, Rivals):  # comparing two floats is exact
+            own, best = self.clauses.label, int(np.where(np.isnan(y), -np.inf, y).argmax())
+            reached = np.delete(np.isfinite(y) & (y >= y[own]), own)
+            if not (np.isfinite(y[own]) and reached.any()):
+                return None
+            tie = f"a tie between class {own} and {self.names[reached.argmax()]}"
+            return f"class {best}" if y[best] > y[own] else tie
         for name, clause in zip(self.names, self.clauses, strict=True):
             finite = all(np.isfinite(y[list(row.outputs)]).all() for row in clause)
             if finite and all(row.holds(x, y) for row in clause):
-                if self.label is None:
-                    return name
-                best = int(np.nanargmax(y))
-                tie = f"a tie between class {self.label} and {name}"
-                return f"class {best}" if y[best] > y[self.label] else tie
+                return name
         return None
 
 
@@ -132,16 +134,16 @@ def about_label(net: Network, region: Any, label: Any, at_least: float | None = 
     inputs, is_single = as_input_set(region, net), math.prod(net.output_shape) == 1
     if label is None and not is_single:
         raise InputError("a region needs the class to check, as in label=3")
-    own, one = as_label(0 if label is None else label, net, at_least is None), Fraction(1)
+    own = as_label(0 if label is None else label, net, at_least is None)
     if at_least is not None:
         if not math.isfinite(at_least):
             raise InputError(f"at_least must be a finite number, not {at_least}")
-        row = Inequality({own: one}, {}, Fraction(float(at_least)), strict=True)
+        row = Inequality({own: 1}, {}, Fraction(float(at_least)), strict=True)
         name = f"{'an output' if is_single else f'class {own}'} below {at_least:g}"
         return Question(net, inputs, ((row,),), (name,))
-    rivals = [k for k in range(math.prod(net.output_shape)) if k != own]
-    clauses = tuple((Inequality({own: one, k: -one}, {}, Fraction(0)),) for k in rivals)
-    return Question(net, inputs, clauses, tuple(f"class {k}" for k in rivals), own)
+    rivals = Rivals(own, class_count(net))
+    names = tuple(f"class {k}" for k in range(rivals.classes) if k != own)
+    return Question(net, inputs, rivals, names)
 
 
 def about_property(net: Network, spec: Property) -> Iterator[Question]:
@@ -159,7 +161,7 @@ def about_property(net: Network, spec: Property) -> Iterator[Question]:
 def _described(clause: Clause) -> str:
     """In the file's own terms, such as `Y_3 <= Y_5`."""
 
-    def side(terms: list[tuple[Fraction, str]], constant: Fraction) -> str:
+    def side(terms: list[tuple[Exact, str]], constant: Exact) -> str:
         words = [name if weight == 1 else f"{float(weight):g} {name}" for weight, name in terms]
         words = words if len(words) < 5 else [*words[:3], "..."]
         return " + ".join(words + [f"{float(constant):g}"] * (bool(constant) or not words))
@@ -171,7 +173,7 @@ def _described(clause: Clause) -> str:
         left, right = [(w, n) for w, n in terms if w > 0], [(-w, n) for w, n in terms if w < 0]
         sign = "" if row.strict else "="
         if left:
-            parts.append(f"{side(left, Fraction(0))} <{sign} {side(right, row.bound)}")
+            parts.append(f"{side(left, 0)} <{sign} {side(right, row.bound)}")
         else:
-            parts.append(f"{side(right, Fraction(0))} >{sign} {side([], -row.bound)}")
+            parts.append(f"{side(right, 0)} >{sign} {side([], -row.bound)}")
     return " and ".join(parts + ["..."] * (len(clause) > 4)) or "any input"

@@ -37,7 +37,7 @@ from tightmax.search.problem import Problem, Progress
 from tightmax.search.strategy import ROUNDS, Round, solve
 from tightmax.tasks import questions
 from tightmax.tasks.bounds import output_range
-from tightmax.tasks.margins import ONE, differences
+from tightmax.tasks.margins import differences
 from tightmax.tasks.outputs import Classifier, kind_of
 from tightmax.tasks.verify import verify
 
@@ -205,9 +205,9 @@ def _scores(logs: Tensor, label: int, score: str) -> Tensor:
 
 def _add_negated_brier(built: Extension, probabilities: int, label: int) -> None:
     classes = range(built.graph.shape_of(probabilities)[-1])
-    target = ops.Shift(exact([-ONE * (k == label) for k in classes]))
+    target = ops.Shift(exact([-(k == label) for k in classes]))
     squares = built.add(ops.Square(), built.add(target, probabilities))
-    built.forms(squares, [dict.fromkeys(classes, -ONE)])
+    built.forms(squares, [dict.fromkeys(classes, -1)])
 
 
 def _enough_for_nll(probability: float) -> float:
@@ -232,7 +232,7 @@ class _Probabilities:
 
     def nll(self, deadline: Deadline) -> tuple[float, Tensor]:
         built = Extension(self.graph.input_shape)
-        built.forms(built.include(self.graph), [{self.label: ONE}])
+        built.forms(built.include(self.graph), [{self.label: 1}])
         least, worst = self._least(built.graph, _enough_for_nll, deadline)
         return float(round_up(-least.relu().log(), LIBRARY_ULPS)), worst
 
@@ -295,7 +295,7 @@ class _Ensemble:
     def _gap_ranges(self, deadline: Deadline) -> tuple[Interval, ...]:
         """The range of each value of `gaps`, with most care for the upper ends of `d`."""
         (built, d), (members, classes) = self._extension(), self.gaps.output_shape
-        built.reshape(built.add(ops.Scale(exact([-ONE])), d), -1)
+        built.reshape(built.add(ops.Scale(exact([-1])), d), -1)
         rows = [row for row in range(members * classes) if row % classes != self.label]
         graph, region = self._on_device(built.graph)
         problem = Problem(
@@ -361,7 +361,7 @@ class _Ensemble:
             mixing = ops.Dense(Constant(weights, noise * weights))
             mixed = built.reshape(built.add(mixing, built.reshape(d, members, 1, -1)), members, -1)
             rest = built.add(ops.Shift(Constant(entropy, noise * (1 + entropy))), mixed)
-            rest = built.add(ops.Scale(exact([-ONE])), built.add(ops.Softplus(), rest))
+            rest = built.add(ops.Scale(exact([-1])), built.add(ops.Softplus(), rest))
             d = built.total([d, rest])
         _mean(built, built.add(ops.Sigmoid(), d))
         box = output_range(*self._on_device(built.graph), 2, self.options, deadline)

@@ -5,7 +5,6 @@ import math
 import time
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from fractions import Fraction
 from functools import partial
 from typing import Any
 
@@ -14,8 +13,8 @@ from torch import Tensor
 
 from tightmax.core import numbers
 from tightmax.core.casting import cast
-from tightmax.core.options import Deadline, Options
-from tightmax.core.properties import Inequality
+from tightmax.core.options import Deadline, Options, OutOfTime
+from tightmax.core.properties import Inequality, Rivals
 from tightmax.core.results import Margin, Result, Verdict
 from tightmax.core.settings import standard_settings
 from tightmax.engines.intervals import Undefined, interval_bounds
@@ -28,9 +27,12 @@ from tightmax.tasks.margins import Rows, is_impossible
 from tightmax.tasks.questions import Question
 
 # Stands for an empty clause, which always holds.
-_ALWAYS = Inequality({}, {}, Fraction(1))
+_ALWAYS = Inequality({}, {}, 1)
 # The graph is compared with the original at this many of the attack's worst points.
 WORST_POINTS = 4
+MOST_POINTS = 256
+# Seconds past the deadline in which that comparison, and the margins' conversion, may go on.
+GRACE = 0.4
 
 
 @dataclass(frozen=True)
@@ -104,42 +106,44 @@ def _blank(question: Question) -> tuple[Margin, ...]:
 
 def as_problem(question: Question, options: Options) -> tuple[Problem, Rows]:
     """The search's form of a question, on the chosen device."""
-    places: dict[int, int] = {}
-    inequalities, clauses = list[Inequality](), []
-    for clause in question.clauses:
-        for row in clause or (_ALWAYS,):
-            if places.setdefault(id(row), len(places)) == len(inequalities):
-                inequalities.append(row)
-        clauses.append(tuple(places[id(row)] for row in clause or (_ALWAYS,)))
-    rows = Rows.of(question.net.graph, inequalities)
+    members: tuple[tuple[int, ...], ...]
+    if isinstance(asked := question.clauses, Rivals):
+        rows, members = Rows.against(question.net.graph, asked), tuple(zip(range(len(asked))))
+    else:
+        clauses = [clause or (_ALWAYS,) for clause in asked]
+        distinct = {id(row): row for clause in clauses for row in clause}
+        place = {key: index for index, key in enumerate(distinct)}
+        members = tuple(tuple(place[id(row)] for row in clause) for clause in clauses)
+        rows = Rows.of(question.net.graph, list(distinct.values()))
     graph, region = cast((rows.graph, question.region), torch.float64, options.device)
-    return Problem(graph, region, tuple(clauses), question.replay), rows
+    return Problem(graph, region, members, question.replay), rows
 
 
 @torch.no_grad()
 def _answer(
     question: Question, options: Options, deadline: Deadline, rounds: tuple[Round, ...]
 ) -> Answer:
-    if objection := _objection(question, agreement.landmarks(question.region), options):
+    if objection := _objection(question, agreement.landmarks(question.region), options, deadline):
         return objection
-    ruled_out = _ruled_out(question)
-    kept = [index for index, impossible in enumerate(ruled_out) if not impossible]
-    margins = [Margin(name, 0.0, math.inf) for name in question.names]
+    kept = [index for index, impossible in enumerate(_ruled_out(question)) if not impossible]
+    ends = torch.tensor([[0.0], [math.inf]], dtype=torch.float64).repeat(1, len(question.names))
     if not kept:
-        return Answer(True, tuple(margins))
-    clauses = tuple(question.clauses[index] for index in kept)
-    problem, rows = as_problem(replace(question, clauses=clauses, names=("",) * len(kept)), options)
+        return Answer(True, tuple(map(Margin, question.names, *ends.tolist(), strict=True)))
+    left = question
+    if len(kept) < len(question.clauses):
+        left = replace(left, clauses=[left.clauses[i] for i in kept], names=("",) * len(kept))
+    problem, rows = as_problem(left, options)
     progress = solve(problem, options, deadline, rounds)
+    grace = Deadline.after(max(deadline.remaining, 0) + GRACE)
     if progress.witness is None and (
-        objection := _objection(question, nearest_points(progress), options)
+        objection := _objection(question, nearest_points(progress), options, grace)
     ):
         return objection
-    for index, ends in zip(kept, _margins(progress, rows), strict=True):
-        margins[index] = Margin(question.names[index], *ends)
+    ends[:, kept] = _margins(progress, rows, grace)
     proved = not progress.open and progress.witness is None
     return Answer(
         proved,
-        tuple(margins),
+        tuple(map(Margin, question.names, *ends.tolist(), strict=True)),
         progress.witness,
         progress.timed_out and not proved,
         progress.obstacle,
@@ -152,36 +156,47 @@ def nearest_points(progress: Progress) -> Tensor:
     return progress.worst[tried][progress.attacked[tried].argsort()[:WORST_POINTS]]
 
 
-def _objection(question: Question, points: Tensor, options: Options) -> Answer | None:
-    """The answer that stands in the place of any claim, if the graph is not the model here."""
-    for difference in agreement.differences(question.net, points):
-        if not difference.is_rounding:
-            witness = question.replay(difference.point) if options.attack else None
-            return Answer(False, _blank(question), witness, obstacle=f"{difference}")
-    return None
+def _objection(
+    question: Question, points: Tensor, options: Options, deadline: Deadline
+) -> Answer | None:
+    """The answer that stands in the place of any claim, unless the graph is the model here."""
+    try:
+        (difference,) = agreement.mismatches(question.net, [points], deadline)
+    except OutOfTime:
+        return Answer(False, _blank(question), timed_out=True)
+    if difference is None:
+        return None
+    witness = question.replay(difference.point) if options.attack else None
+    return Answer(False, _blank(question), witness, obstacle=f"{difference}")
 
 
 def _ruled_out(question: Question) -> list[bool]:
     """Clauses that only just fail, as `Y_0 < 0` does after a ReLU. Rounding would hide that."""
-    if any(row.strict for clause in question.clauses for row in clause):
+    clauses = () if isinstance(question.clauses, Rivals) else question.clauses
+    if any(row.strict for clause in clauses for row in clause):
         with contextlib.suppress(Undefined):
             box = question.region.box
             ranges = box, interval_bounds(question.net.graph, box)
             inputs, outputs = ((r.lower.flatten(), r.upper.flatten()) for r in ranges)
             return [
                 any(row.strict and is_impossible(row, inputs, outputs) for row in clause)
-                for clause in question.clauses
+                for clause in clauses
             ]
     return [False] * len(question.clauses)
 
 
-def _margins(progress: Progress, rows: Rows) -> list[tuple[float, float]]:
-    """Each clause's certified and attacked margin, in the units of the network's output."""
-    attacked = progress.attacked.cpu()
-    if rows.anchors:
-        values = rows.direct.evaluate(progress.worst.cpu()).gather(1, progress.members.cpu())
-        attacked = torch.where(attacked < math.inf, values.amax(1), math.inf)
-    return list(zip(rows.direct_bounds(progress), attacked.tolist(), strict=True))
+def _margins(progress: Progress, rows: Rows, deadline: Deadline) -> Tensor:
+    """The clauses' certified and attacked margins, in the units of the network's output."""
+    attacked, members, region = progress.attacked, progress.members, progress.problem.region
+    worst, firsts = progress.worst.cpu().numpy(), dict[bytes, int]()
+    for clause in attacked.argsort()[: int((attacked < math.inf).sum())].tolist():
+        if len(firsts) < MOST_POINTS:
+            firsts.setdefault(worst[clause].tobytes(), clause)
+    attacked = rows.direct_attacks(attacked, members, progress.worst[[*firsts.values()]], deadline)
+    certified = torch.tensor(progress.certified, dtype=torch.float64)
+    return torch.stack(
+        [rows.direct_bounds(certified, members, region, progress.enclosure), attacked]
+    )
 
 
 def _result(asked: Sequence[Question], answers: Sequence[Answer]) -> Result:
