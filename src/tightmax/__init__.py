@@ -25,7 +25,7 @@ _EXPORTS = {
     "tasks.radius": "certified_radius",
     "tasks.certify": "certify",
     "tasks.explain": "explain",
-    "visual.report": "report",
+    "tasks.report": "report",
 }
 _HOMES = {name: module for module, names in _EXPORTS.items() for name in names.split()}
 __all__ = list(_HOMES)

@@ -11,10 +11,10 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from tightmax.core import numbers
+from tightmax.core.display import palette
 from tightmax.errors import InputError, MissingExtraError
 from tightmax.tasks.explain import as_labels, explain
 from tightmax.tasks.maps import MAP_NAMES, Map
-from tightmax.visual import palette
 
 try:
     from matplotlib.axes import Axes

@@ -43,7 +43,7 @@ def check(path: Path | None, others: Sequence[Path | None] = ()) -> None:
         raise InputError(f"{path}: cannot write there: {error.strerror}") from None
     if not existed:
         path.unlink()
-    import_module("tightmax.visual.report")  # now, since a watchdog may need it in a hurry
+    import_module("tightmax.tasks.report")  # now, since a watchdog may need it in a hurry
 
 
 def ball_words(norm: float, clip: tuple[float, float] | None) -> str:
@@ -72,7 +72,7 @@ def write_radii(
 
 def write(path: Path, outcome: Any, facts: Mapping[str, object]) -> None:
     """The report of what is already known."""
-    from tightmax.visual.report import report
+    from tightmax.tasks.report import report
 
     sys.stdout.flush()  # the answer does not wait for the report
     report(outcome, path, facts=facts)
@@ -121,7 +121,7 @@ def add_diagnosis(
 ) -> None:
     """Rewrite the report with the slack and attention for `question`, the arguments of `verify`."""
     from tightmax.tasks.diagnosis import diagnose
-    from tightmax.visual.report import report
+    from tightmax.tasks.report import report
 
     diagnosis = None
     with _optional("slack or attention ranges", 0):

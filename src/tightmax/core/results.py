@@ -5,6 +5,8 @@ from enum import StrEnum
 
 import numpy as np
 
+from tightmax.core.display import Displayed
+
 
 class Verdict(StrEnum):
     PROVED = "proved"
@@ -26,7 +28,7 @@ class Margin:
 
 
 @dataclass(frozen=True, eq=False)
-class Result:
+class Result(Displayed):
     """A verdict and its evidence.
 
     `margin` is a certified lower bound on the worst margin, −inf where none was reached.
@@ -43,8 +45,3 @@ class Result:
     timed_out: bool = False
     seconds: float = 0.0
     notes: tuple[str, ...] = ()
-
-    def _repr_html_(self) -> str:
-        from tightmax.visual.report import display
-
-        return display(self)

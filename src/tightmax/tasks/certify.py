@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from tightmax.core.display import Displayed
 from tightmax.core.options import Deadline, Options
 from tightmax.errors import InputError, TightmaxError
 from tightmax.readers.files import PathLike
@@ -51,7 +52,7 @@ class Item:
 
 
 @dataclass(frozen=True)
-class Certification:
+class Certification(Displayed):
     """Means over the data: proved for the whole of each ball, under attack, and unperturbed."""
 
     score: str
@@ -72,11 +73,6 @@ class Certification:
             f"  attacked   {self.attacked:{style}}  (the worst case is at {other} this)\n"
             f"  certified  {certified:{style}}  (the worst case is at {side} this)"
         )
-
-    def _repr_html_(self) -> str:
-        from tightmax.visual.report import display
-
-        return display(self)
 
 
 @dataclass(frozen=True)

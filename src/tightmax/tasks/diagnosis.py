@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from tightmax.core.display import Displayed
 from tightmax.core.input_set import InputSet, total
 from tightmax.core.options import Deadline
 from tightmax.core.regions import Ball, as_numbers, fitted
@@ -55,7 +56,7 @@ class Origin:
 
 
 @dataclass(frozen=True, eq=False)
-class Diagnosis:
+class Diagnosis(Displayed):
     """`slack` is for the hardest clause, before branching, at the input where its bound is least.
 
     Both tuples are empty if no pass finished in time. `origin` is None unless there is one region.
@@ -64,11 +65,6 @@ class Diagnosis:
     origin: Origin | None
     slack: tuple[Slack, ...] = ()
     attention: tuple[AttentionRange, ...] = ()
-
-    def _repr_html_(self) -> str:
-        from tightmax.visual.report import display
-
-        return display(self)
 
 
 @standard_settings()

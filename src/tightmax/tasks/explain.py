@@ -4,12 +4,15 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from enum import StrEnum
+from itertools import groupby
 from numbers import Integral
 from typing import Any
 
 import numpy as np
 
 from tightmax import simplex
+from tightmax.core import numbers
+from tightmax.core.display import Displayed
 from tightmax.errors import InputError
 from tightmax.simplex import definitions
 from tightmax.simplex.scores import constant, is_tensor
@@ -42,9 +45,13 @@ class Trial:
     error: float
     safe_shifts: tuple[float, float] | None
 
+    @property
+    def verdict(self) -> str:
+        return f"{self.outcome}: {self.cause}" if self.cause else str(self.outcome)
+
 
 @dataclass(frozen=True, eq=False)
-class Explanation:
+class Explanation(Displayed):
     """Every step from scores to probabilities. Arrays have one entry for each class.
 
     Weights (exponentials, for softmax) are kept as logarithms, since a bad shift takes them past
@@ -87,10 +94,40 @@ class Explanation:
         others = np.delete(self.probabilities, self.shown(top))
         return len(others), float(others.sum())
 
-    def _repr_html_(self) -> str:
-        from tightmax.visual.report import display
+    def introduction(self) -> str:
+        shift = numbers.score(self.shift)
+        if self.map.name != "softmax":
+            shifted = f" The scores are first shifted by M = {shift}." * bool(self.shift)
+            return f"{self.map}: p = {self.map.formula}.{shifted}"
+        exponent = "x - M" if self.map.temperature == 1 else "(x - M)/T"
+        which = ", the largest score" if self.shift == self.scores.max() else ""
+        return f"{self.map}: p = exp({exponent}) / sum, with the shift M = {shift}{which}."
 
-        return display(self)
+    def remarks(self) -> list[str]:
+        """What follows the table: the cross-entropy, the effect of a shift, and any notes."""
+        lines, peak = [], float(self.scores.max())
+        if self.target is not None and (nats := self.cross_entropy) is not None:
+            lines.append(
+                f"Cross-entropy for class {numbers.printable(self.labels[self.target])}: "
+                f"-log {numbers.exponential(-nats)} = {numbers.number(nats)} nats "
+                f"({numbers.number(nats / math.log(2))} bits)."
+            )
+        if self.trials and self.shift != peak:
+            change = numbers.exponential((peak - self.shift) / self.map.temperature)
+            lines.append(
+                f"Against a shift by the largest score, M = {numbers.score(self.shift)} "
+                f"multiplies every exp and the sum by {change}. That cancels, so the probabilities "
+                "and the odds (each probability over the largest) are unchanged."
+            )
+        return [*lines, *self.notes]
+
+    def trial_groups(self) -> dict[str, list[Trial]]:
+        """The trials of each shift, under a heading."""
+        groups = {}
+        for shift, trials in groupby(self.trials, lambda trial: trial.shift):
+            name = f"Shifted by {numbers.score(shift)}" if shift else "Unshifted"
+            groups[name + ", the largest score" * bool(shift == self.scores.max())] = list(trials)
+        return groups
 
 
 def explain(

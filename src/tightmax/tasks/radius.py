@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from tightmax.core.casting import cast
+from tightmax.core.display import Displayed
 from tightmax.core.graph import Network
 from tightmax.core.input_set import InputSet
 from tightmax.core.options import Deadline, Options, OutOfTime
@@ -34,7 +35,7 @@ ATTACK_ROUNDS, ATTACK_STARTS, ATTACK_STEPS = 12, 4, 10
 
 
 @dataclass(frozen=True, eq=False)
-class Radius:
+class Radius(Displayed):
     """The class stays `label` on the ball of radius `certified`, and not on that of `attacked`.
 
     `attacked` is infinite if no attack succeeded. Otherwise it is the distance to `counterexample`,
@@ -49,11 +50,6 @@ class Radius:
     passes: int = 0
     seconds: float = 0.0
     timed_out: bool = False
-
-    def _repr_html_(self) -> str:
-        from tightmax.visual.report import display
-
-        return display(self)
 
 
 @standard_settings()

@@ -1,1 +1,1 @@
-"""Plots, the explorer and the HTML report."""
+"""Plots and the explorer."""

@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING
 
 from numpy.typing import ArrayLike
 
-from tightmax.visual.palette import ABOVE, BELOW
+from tightmax.core.display.palette import ABOVE, BELOW
 from tightmax.visual.sections import diagonal_cut
 
 if TYPE_CHECKING:

@@ -1,9 +1,7 @@
 """An explanation as columns of text, and those columns in the terminal."""
 
-import math
 import shutil
 import textwrap
-from itertools import groupby
 
 import numpy as np
 from rich.bar import Bar
@@ -42,50 +40,6 @@ def columns(e: Explanation, shown: np.ndarray) -> dict[str, list[str]]:
     return steps | {"probability": list(map(numbers.probability, shares))}
 
 
-def introduction(e: Explanation) -> str:
-    if e.map.name != "softmax":
-        shifted = f" The scores are first shifted by M = {numbers.score(e.shift)}." * bool(e.shift)
-        return f"{e.map}: p = {e.map.formula}.{shifted}"
-    exponent = "x - M" if e.map.temperature == 1 else "(x - M)/T"
-    which = ", the largest score" if e.shift == e.scores.max() else ""
-    return (
-        f"{e.map}: p = exp({exponent}) / sum, with the shift M = {numbers.score(e.shift)}{which}."
-    )
-
-
-def remarks(e: Explanation) -> list[str]:
-    """What follows the table: the cross-entropy, the effect of a shift, and any notes."""
-    lines = []
-    if e.target is not None and e.cross_entropy is not None:
-        p = numbers.exponential(-e.cross_entropy)
-        lines.append(
-            f"Cross-entropy for class {numbers.printable(e.labels[e.target])}: -log {p} = "
-            f"{numbers.number(e.cross_entropy)} nats "
-            f"({numbers.number(e.cross_entropy / math.log(2))} bits)."
-        )
-    if e.trials and e.shift != e.scores.max():
-        change = numbers.exponential((float(e.scores.max()) - e.shift) / e.map.temperature)
-        lines.append(
-            f"Against a shift by the largest score, M = {numbers.score(e.shift)} multiplies every "
-            f"exp and the sum by {change}. That cancels, so the probabilities and the odds "
-            "(each probability over the largest) are unchanged."
-        )
-    return [*lines, *e.notes]
-
-
-def trial_groups(e: Explanation) -> dict[str, list[Trial]]:
-    """The trials of each shift, under a heading."""
-    groups = {}
-    for shift, trials in groupby(e.trials, lambda trial: trial.shift):
-        name = f"Shifted by {numbers.score(shift)}" if shift else "Unshifted"
-        groups[name + ", the largest score" * bool(shift == e.scores.max())] = list(trials)
-    return groups
-
-
-def verdict(trial: Trial) -> str:
-    return f"{trial.outcome}: {trial.cause}" if trial.cause else str(trial.outcome)
-
-
 def safe_shifts(trial: Trial) -> str:
     if trial.safe_shifts is None:
         return "none"
@@ -102,16 +56,16 @@ def print_steps(e: Explanation, top: int) -> None:
     def paragraph(text: str) -> None:
         console.print(textwrap.fill(text, width, break_on_hyphens=False), end="\n\n")
 
-    paragraph(introduction(e))
+    paragraph(e.introduction())
     table = _steps_table(e, top)
     cells = max(8, min(BAR_CELLS, width - console.measure(table).maximum - 2))
     _print_table(console, _steps_table(e, top, cells, console.options.ascii_only))
-    for line in remarks(e):
+    for line in e.remarks():
         paragraph(line)
     if not e.trials:
         return
     shown = e.shown(top)[:3] if len(e.scores) > 4 else e.shown(top)
-    for heading, trials in trial_groups(e).items():
+    for heading, trials in e.trial_groups().items():
         console.print(Text(f"{heading}, in each float type:", style="bold"))
         _print_table(console, _trials_table(trials, shown, len(shown) < len(e.scores)))
     if e.shift != e.scores.max():
@@ -151,7 +105,7 @@ def _trials_table(trials: list[Trial], shown: np.ndarray, cut: bool) -> Table:
     table = Table(Column(), *values, Column(), box=None, pad_edge=False, show_header=False)
     for trial in trials:
         style = "" if trial.outcome is Outcome.CORRECT else "bold yellow"
-        words = Text.assemble("...  " * cut, (verdict(trial), style))
+        words = Text.assemble("...  " * cut, (trial.verdict, style))
         table.add_row(
             f"  {trial.dtype}", *map(numbers.probability, trial.probabilities[shown]), words
         )

@@ -2,13 +2,23 @@
 
 import numpy as np
 
+from tightmax.core.display import palette
+from tightmax.core.display.palette import Stroke
 from tightmax.ops.softmax.api import SoftmaxPlanes
 from tightmax.ops.softmax.methods import SoftmaxMethod
 from tightmax.simplex import softmax
-from tightmax.visual import palette, sections
-from tightmax.visual.explorer.widgets import Chart, View, box, chips, heading, line, note, output
-from tightmax.visual.markup import render
-from tightmax.visual.palette import Stroke
+from tightmax.visual import sections
+from tightmax.visual.explorer.widgets import (
+    Chart,
+    View,
+    box,
+    chips,
+    heading,
+    line,
+    note,
+    output,
+    render,
+)
 
 LIMIT = 7
 DIMENSIONS = ("One score moves", "Two scores move")

@@ -8,6 +8,8 @@ import numpy as np
 from nicegui import ui
 from nicegui.events import UploadEventArguments
 
+from tightmax.core.display import palette
+from tightmax.core.display.markup import heat, image_address
 from tightmax.core.graph import Network
 from tightmax.errors import InputError, TightmaxError
 from tightmax.readers import load
@@ -17,9 +19,7 @@ from tightmax.readers.tables import read_data
 from tightmax.tasks import demo, pretrained
 from tightmax.tasks.explain import explain
 from tightmax.tasks.maps import MAP_NAMES
-from tightmax.visual import palette
-from tightmax.visual.explorer.widgets import View, box, chips, heading, note, output
-from tightmax.visual.markup import heat, image_address, render
+from tightmax.visual.explorer.widgets import View, box, chips, heading, note, output, render
 
 MAX_UPLOAD = 25 * MEGABYTE
 _DOWNLOAD = "A model that is not on this machine yet is downloaded once. Your input stays here."

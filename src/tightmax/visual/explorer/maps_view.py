@@ -3,10 +3,9 @@
 import numpy as np
 from nicegui import ui
 
+from tightmax.core.display.palette import MAP_STROKES
 from tightmax.tasks.maps import MAP_NAMES, Map
-from tightmax.visual.explorer.widgets import Chart, View, box, heading, line, note, output
-from tightmax.visual.markup import render
-from tightmax.visual.palette import MAP_STROKES
+from tightmax.visual.explorer.widgets import Chart, View, box, heading, line, note, output, render
 
 LIMIT, FLOOR = 10, 1e-5
 

@@ -12,8 +12,7 @@ from tightmax.errors import InputError
 from tightmax.readers.score_lists import ScoreList, parse_scores
 from tightmax.tasks.explain import as_labels, explain
 from tightmax.visual import steps
-from tightmax.visual.explorer.widgets import View, box, chips, heading, note, output
-from tightmax.visual.markup import render
+from tightmax.visual.explorer.widgets import View, box, chips, heading, note, output, render
 
 MAX_CLASSES, MAX_SCORE = 10, 1e4
 _STEPS = np.arange(-3.0, 4.0)

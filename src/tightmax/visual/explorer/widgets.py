@@ -2,6 +2,7 @@
 
 import asyncio
 from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -9,10 +10,11 @@ from markupsafe import Markup
 from nicegui import ui
 
 from tightmax.core import numbers
-from tightmax.visual import palette
-from tightmax.visual.markup import stylesheet
+from tightmax.core.display import markup, palette
 
 PAGES = {"/": "Softmax", "/maps": "Maps", "/bounds": "Bounds", "/classifier": "Classifier"}
+_PACKAGE = "tightmax.visual.explorer"
+render = partial(markup.render, package=_PACKAGE)
 
 
 class View:
@@ -21,7 +23,7 @@ class View:
     def __init__(self, path: str, title: str, summary: str) -> None:
         self._pending = False
         ui.page_title(f"{PAGES[path]} · tightmax")
-        ui.add_head_html(f"<style>{stylesheet('parts')}{stylesheet('explorer')}</style>")
+        ui.add_head_html(f"<style>{markup.stylesheet('explorer', _PACKAGE)}</style>")
         with box("tightmax"):
             with ui.element("header"):
                 ui.label("tightmax").classes("brand")

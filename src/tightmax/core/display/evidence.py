@@ -3,15 +3,9 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
+from typing import Any
 
 import numpy as np
-
-from tightmax.core.results import Margin
-
-if TYPE_CHECKING:
-    from tightmax.tasks.certify import Item
-    from tightmax.tasks.diagnosis import AttentionRange, Slack
 
 MAX_ROWS = 30
 MAX_HEADS = 8  # in each layer
@@ -20,7 +14,7 @@ MAX_SIDE = 1024
 MAX_LISTED = 200_000
 
 
-def closest(margins: Sequence[Margin]) -> list[Margin]:
+def closest(margins: Sequence[Any]) -> list[Any]:
     """The ways of failing that come nearest: those that were reached, then the lowest bounds.
 
     The one on which the attack got lowest is always among them.
@@ -30,21 +24,21 @@ def closest(margins: Sequence[Margin]) -> list[Margin]:
     return rows[:MAX_ROWS] if lowest in rows[:MAX_ROWS] else [*rows[: MAX_ROWS - 1], lowest]
 
 
-def outcome(item: Item) -> str:
+def outcome(item: Any) -> str:
     """What became of one input whose accuracy was certified."""
     if item.certified == 1:
         return "proved"
     return "wrong" if item.clean == 0 else "refuted" if item.attacked == 0 else "unknown"
 
 
-def by_operator(slack: Sequence[Slack]) -> list[tuple[str, float]]:
+def by_operator(slack: Sequence[Any]) -> list[tuple[str, float]]:
     totals: dict[str, float] = {}
     for entry in slack:
         totals[entry.operator] = totals.get(entry.operator, 0.0) + entry.amount
     return sorted(totals.items(), key=lambda pair: -pair[1])
 
 
-def by_layer(slack: Sequence[Slack]) -> list[Slack]:
+def by_layer(slack: Sequence[Any]) -> list[Any]:
     """The layers that lose most, in the order of the graph."""
     largest = sorted(range(len(slack)), key=lambda index: -slack[index].amount)[:MAX_ROWS]
     return [slack[index] for index in sorted(largest)]
@@ -59,7 +53,7 @@ class Head:
     upper: np.ndarray
 
 
-def heads(layers: Sequence[AttentionRange]) -> list[tuple[str, int, list[Head]]]:
+def heads(layers: Sequence[Any]) -> list[tuple[str, int, list[Head]]]:
     """Each layer's name, its number of heads, and the widest heads that there is room for."""
     found, room = [], MAX_CELLS // max(len(layers), 1)
     for layer in layers:

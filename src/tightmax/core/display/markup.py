@@ -5,7 +5,6 @@ import io
 import math
 from collections.abc import Sequence
 from functools import cache
-from importlib.resources import files
 from typing import Any
 
 import jinja2
@@ -14,7 +13,9 @@ from markupsafe import Markup
 from PIL import Image, ImageColor
 
 from tightmax.core import numbers
-from tightmax.visual import evidence, palette, steps
+from tightmax.core.display import evidence, palette
+
+_HERE = "tightmax.core.display"
 
 
 def image_address(image: Image.Image, kind: str = "png") -> str:
@@ -51,9 +52,9 @@ def span(values: Any, padding: float = 0.0) -> tuple[float, float]:
 
 
 @cache
-def _environment() -> jinja2.Environment:
+def _environment(package: str) -> jinja2.Environment:
     environment = jinja2.Environment(
-        loader=jinja2.PackageLoader("tightmax.visual"),
+        loader=jinja2.ChoiceLoader([jinja2.PackageLoader(name) for name in (package, _HERE)]),
         autoescape=True,
         undefined=jinja2.StrictUndefined,
         trim_blocks=True,
@@ -63,16 +64,20 @@ def _environment() -> jinja2.Environment:
     formats = numbers.number, numbers.score, numbers.probability, numbers.bound, numbers.printable
     environment.filters |= {function.__name__: function for function in (*formats, percent)}
     environment.filters["outcome"] = evidence.outcome
-    environment.globals |= {"heat": heat, "span": span, "palette": palette, "steps": steps}
+    environment.globals |= {"heat": heat, "span": span, "palette": palette}
     environment.globals |= {"zip": zip, "inf": math.inf, "evidence": evidence}
     return environment
 
 
-def render(template: str, macro: str, *arguments: Any, **named: Any) -> Markup:
-    """One macro of templates/TEMPLATE.html."""
-    module = _environment().get_template(f"{template}.html").module
+def render(
+    template: str, macro: str, *arguments: Any, package: str = _HERE, **named: Any
+) -> Markup:
+    """One macro of TEMPLATE.html, from the templates of `package` or else from those here."""
+    module = _environment(package).get_template(f"{template}.html").module
     return getattr(module, macro)(*arguments, **named)
 
 
-def stylesheet(name: str) -> Markup:
-    return Markup(files("tightmax.visual").joinpath(f"templates/{name}.css").read_text("utf-8"))
+def stylesheet(name: str, package: str = _HERE) -> Markup:
+    """The rules of NAME.css, after those for the shared parts."""
+    templates = map(_environment(package).get_template, ("parts.css", f"{name}.css"))
+    return Markup("\n".join(template.render() for template in templates))
