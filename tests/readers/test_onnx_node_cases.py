@@ -11,7 +11,8 @@ from onnx.backend.test.loader import load_model_tests
 from readers.model_tools import evaluate, saved
 
 import tightmax as tm
-from tightmax.readers.onnx.support import ON_CONSTANTS_ONLY, OPSETS, operator_names
+from tightmax.readers.onnx.interpreter import supported_names
+from tightmax.readers.onnx.support import ON_CONSTANTS_ONLY, OPSETS
 
 FLOATS = (TensorProto.FLOAT, TensorProto.FLOAT16, TensorProto.DOUBLE)
 # Documented limits, by the words of their messages. Any other refusal fails the test.
@@ -129,7 +130,7 @@ def is_valid(case, opset):
     return True
 
 
-@pytest.mark.parametrize("operator", sorted(set(operator_names()) - SEQUENCES))
+@pytest.mark.parametrize("operator", sorted(supported_names() - SEQUENCES))
 def test_cases_match_and_are_enclosed(operator, cases, tmp_path):
     versions = {
         max(schema.since_version, OPSETS[0])

@@ -47,4 +47,6 @@ def _lines(flag: str) -> Iterable[object]:
 
     if flag == "--onnx-opset-versions":
         return min(support.OPSETS), max(support.OPSETS)
-    return sorted(set(support.operator_names()) - support.ON_CONSTANTS_ONLY)
+    from tightmax.readers.onnx.interpreter import supported_names
+
+    return sorted(supported_names() - support.ON_CONSTANTS_ONLY)

@@ -114,7 +114,8 @@ def by_kernel(name: str, scores: Scores, other: Array = None) -> Array:
             import tightmax.simplex.autograd as autograd
 
             unsuited = name == "soft_cross_entropy" or _kernels_are_off()
-            return None if unsuited else autograd.recorded(name, scores, other)
+            maps = autograd.Maps(evaluate, cross_entropy, by_kernel)
+            return None if unsuited else autograd.recorded(maps, name, scores, other)
         if not _wants_kernel(name, x.numel()):
             return None
         run = tensors.run_kernel

@@ -81,13 +81,25 @@ def constant(x: Array) -> Array:
     return x.detach() if is_tensor(x) else x
 
 
+def is_traced() -> bool:
+    """Whether torch, which must be imported, is recording operators in place of running them."""
+    torch = sys.modules["torch"]
+    return torch.compiler.is_compiling() or torch.jit.is_tracing() or being_read.get()
+
+
+def has_memory(x: Array) -> bool:
+    """Whether a tensor holds numbers, rather than standing for them in a transform."""
+    torch = sys.modules["torch"]
+    try:
+        return type(x) in (torch.Tensor, torch.nn.Parameter) and x.data_ptr() != 0
+    except RuntimeError:  # inside torch.func, or a sparse layout
+        return False
+
+
 def anywhere(condition: Array) -> bool:
     """Whether any element is true. False while a graph is traced, when values are unknown."""
-    if is_tensor(condition):
-        from tightmax.simplex import tensors
-
-        if not tensors.has_values(condition):
-            return False
+    if is_tensor(condition) and (is_traced() or not has_memory(condition)):
+        return False
     return bool(condition.any())
 
 

@@ -9,36 +9,18 @@ import torch
 from torch import Tensor
 from torch.autograd import forward_ad
 
-from tightmax.simplex.scores import Scores, being_read
+from tightmax.simplex.scores import Scores, has_memory, is_traced
 from tightmax.simplex.weights import Weight
-
-_PLAIN = (Tensor, torch.nn.Parameter)
-
-
-def _is_traced() -> bool:
-    return torch.compiler.is_compiling() or torch.jit.is_tracing() or being_read.get()
-
-
-def _has_memory(x: Tensor) -> bool:
-    try:
-        return type(x) in _PLAIN and x.data_ptr() != 0
-    except RuntimeError:  # inside torch.func, or a sparse layout
-        return False
-
-
-def has_values(x: Tensor) -> bool:
-    """Whether x holds numbers, rather than standing for them in a tracer or a transform."""
-    return not _is_traced() and _has_memory(x)
 
 
 def suit_kernels(*tensors: Tensor | None) -> bool:
     """Whether these are ordinary CPU tensors, whose operations nothing else needs to see."""
-    if _is_traced() or torch.overrides.has_torch_function(tensors):
+    if is_traced() or torch.overrides.has_torch_function(tensors):
         return False
     for x in tensors:
         if x is None:
             continue
-        if not (_has_memory(x) and x.is_cpu):
+        if not (has_memory(x) and x.is_cpu):
             return False
         if x.is_floating_point() and forward_ad.unpack_dual(x).tangent is not None:
             return False

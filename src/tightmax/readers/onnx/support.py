@@ -9,9 +9,3 @@ MAX_BYTES = 2**30  # of a model after decompression, with its external data
 MAX_FIELDS = 2_000_000  # of the file: names, attributes, dimensions, whole tensors and so on
 MAX_NODES = 50_000  # with each call of a function counted in full
 MAX_DEPTH = 32  # of branches and function calls inside one another
-
-
-def operator_names() -> list[str]:
-    from tightmax.readers.onnx.interpreter import supported_names
-
-    return sorted(supported_names())
