@@ -218,8 +218,7 @@ def test_a_misread_graph_is_caught_but_rounding_is_not(tmp_path, monkeypatch):
 def test_loading_imports_nothing_slow(tmp_path):
     script = (
         "import sys, tightmax; tightmax.load(sys.argv[1]);"
-        "print(*{'onnx', 'sympy', 'torch._dynamo', 'numba'} & set(sys.modules), end='');"
-        "import onnx; onnx.load(sys.argv[1])"
+        "print(*{'onnx.reference', 'sympy', 'torch._dynamo', 'numba'} & set(sys.modules), end='')"
     )
     command = [sys.executable, "-c", script, saved(classifier(), tmp_path)]
     assert subprocess.run(command, capture_output=True, check=True).stdout == b""

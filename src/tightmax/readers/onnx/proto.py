@@ -1,15 +1,12 @@
 """ONNX's file format: bytes to a model, and its tensors and attributes to Python values."""
 
 import math
-import sys
 from collections.abc import Iterator
-from functools import cache
-from importlib.machinery import PathFinder
-from importlib.util import find_spec, module_from_spec
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+import onnx
 from google.protobuf.message import DecodeError
 
 from tightmax.errors import InputError, UnsupportedError
@@ -38,29 +35,9 @@ _TYPES = {
 }
 
 
-@cache
-def schema() -> Any:
-    """The onnx package's message classes.
-
-    They are loaded without the rest of that package, whose import takes half a second.
-    """
-    name = "onnx.onnx_ml_pb2"
-    if name in sys.modules:
-        return sys.modules[name]
-    package = find_spec("onnx")
-    spec = package and PathFinder.find_spec(name, package.submodule_search_locations)
-    if spec is None or spec.loader is None:
-        import onnx
-
-        return onnx
-    module = module_from_spec(spec)
-    spec.loader.exec_module(module)
-    return module
-
-
 def parse_model(data: bytes, path: Path) -> Message:
     """The model in a file's content. `path` names it in messages."""
-    model = schema().ModelProto()
+    model = onnx.ModelProto()
     if has_more_fields(data, model.DESCRIPTOR, MAX_FIELDS):
         raise InputError(
             f"{path}: it is not an ONNX model, or is over the limit of {MAX_FIELDS:,} fields"
@@ -138,7 +115,7 @@ def _read_external(tensor: Message, folder: Path, room: int) -> int:
 
 def dtype_of(code: int) -> np.dtype:
     if code not in _TYPES:
-        names = schema().TensorProto.DataType
+        names = onnx.TensorProto.DataType
         name = names.Name(code).lower() if code in names.values() else code
         raise UnsupportedError(f"the element type {name} is not supported")
     return np.dtype(_TYPES[code][0])

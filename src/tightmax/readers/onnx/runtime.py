@@ -5,6 +5,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
+import onnx
 import onnxruntime
 
 from tightmax.errors import InputError
@@ -52,8 +53,7 @@ class Session:
 
 class _Reference:
     def __init__(self, model: bytes) -> None:
-        import onnx
-        from onnx.reference import ReferenceEvaluator
+        from onnx.reference import ReferenceEvaluator  # slow, and seldom needed
 
         onnx.shape_inference.infer_shapes(model, check_type=True, strict_mode=True)
         self._evaluator = ReferenceEvaluator(onnx.load_from_string(model))
@@ -76,7 +76,7 @@ class NodeRunner:
         """An array for each input, with None for an omitted one, and likewise for each output."""
         if node.op_type in ("Div", "Mod"):
             _check_quotient(*arrays)
-        model = proto.schema().ModelProto(ir_version=10)
+        model = onnx.ModelProto(ir_version=10)
         model.opset_import.add(version=self._opset)
         alone = model.graph.node.add(op_type=node.op_type, attribute=attributes)
         alone.input.extend("" if x is None else f"x{i}" for i, x in enumerate(arrays))
