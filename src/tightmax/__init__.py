@@ -24,7 +24,7 @@ _EXPORTS = {
     "tasks.verify": "verify",
     "tasks.radius": "certified_radius",
     "tasks.certify": "certify",
-    "tasks.explain": "explain",
+    "teaching.explain": "explain",
     "tasks.report": "report",
 }
 _HOMES = {name: module for module, names in _EXPORTS.items() for name in names.split()}

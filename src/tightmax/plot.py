@@ -13,8 +13,8 @@ from numpy.typing import ArrayLike
 from tightmax.core import numbers
 from tightmax.core.display import palette
 from tightmax.errors import InputError, MissingExtraError
-from tightmax.tasks.explain import as_labels, explain
-from tightmax.tasks.maps import MAP_NAMES, Map
+from tightmax.teaching.explain import as_labels, explain
+from tightmax.teaching.maps import MAP_NAMES, Map
 
 try:
     from matplotlib.axes import Axes

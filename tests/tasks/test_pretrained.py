@@ -15,7 +15,7 @@ from transformers.integrations import hub_kernels
 
 import tightmax as tm
 from tightmax.cli import main
-from tightmax.tasks import pretrained
+from tightmax.teaching.logits import image_logits, text_logits
 
 WORDS = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", "a", "fine", "film", "dull", "plot"]
 PIECES = ["<s>", "<pad>", "</s>", "<unk>", "<mask>", *"afilmneĠ", "fi", "fil", "film", "Ġfilm"]
@@ -93,8 +93,8 @@ def edit(path, **changes):
 
 def classify(folder, sentence="a film"):
     if folder.name in ("vit", "clip"):
-        return pretrained.image_logits(str(folder), PHOTO)
-    return pretrained.text_logits(str(folder), sentence)
+        return image_logits(str(folder), PHOTO)
+    return text_logits(str(folder), sentence)
 
 
 def agrees(folder, saved):
@@ -258,7 +258,7 @@ def test_a_hub_name_is_downloaded_only_if_files_are_missing(saved, tmp_path, mon
 
     monkeypatch.setattr(huggingface_hub, "snapshot_download", download)
     for name in ("some/whole", "some/part"):
-        assert len(pretrained.text_logits(name, "a film").scores) == 3
+        assert len(text_logits(name, "a film").scores) == 3
     assert calls == [True, True, False]
 
 

@@ -13,7 +13,7 @@ from scipy.special import softmax
 import tightmax as tm
 from tightmax.cli import main
 from tightmax.core import numbers
-from tightmax.tasks.maps import MAP_NAMES
+from tightmax.teaching.maps import MAP_NAMES
 
 
 @pytest.fixture

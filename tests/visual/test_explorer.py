@@ -18,7 +18,7 @@ from playwright.sync_api import expect
 
 import tightmax as tm
 from tightmax.cli import main
-from tightmax.tasks import pretrained
+from tightmax.teaching.logits import image_logits, text_logits
 
 expect.set_options(timeout=30_000)
 
@@ -124,7 +124,7 @@ def test_classifiers_read_a_digit_a_sentence_and_a_photo(view, models):
     press(page, "Sentence")
     page.get_by_label("Your sentence").fill("good bad " * 20)
     press(page, "Classify")
-    shows_logits(pretrained.text_logits(models[0], "good bad " * 20))
+    shows_logits(text_logits(models[0], "good bad " * 20))
 
     def choose(content):
         with page.expect_file_chooser() as chooser:
@@ -137,7 +137,7 @@ def test_classifiers_read_a_digit_a_sentence_and_a_photo(view, models):
     photo, content = Image.new("RGB", (20, 10), "orange"), io.BytesIO()
     photo.save(content, "png")
     choose(content.getvalue())
-    shows_logits(pretrained.image_logits(models[1], photo))
+    shows_logits(image_logits(models[1], photo))
 
 
 def test_only_this_machine_is_served(address):
@@ -165,4 +165,4 @@ def test_a_model_without_trained_safetensors_is_refused(models, tmp_path):
     torch.save(encoder.state_dict(), tmp_path / "pickled/pytorch_model.bin")
     for name, message in (("headless", "no trained classifier"), ("pickled", "safetensors")):
         with pytest.raises(tm.InputError, match=message):
-            pretrained.text_logits(str(tmp_path / name), "good")
+            text_logits(str(tmp_path / name), "good")

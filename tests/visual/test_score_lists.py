@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from tightmax.errors import InputError
-from tightmax.readers.score_lists import parse_scores, read_scores
+from tightmax.teaching.score_lists import parse_scores, read_scores
 
 PLAIN = [
     "2 -1.5 -inf",

@@ -14,8 +14,8 @@ from tightmax.cli.terminal import print_json
 from tightmax.errors import InputError
 
 if TYPE_CHECKING:
-    from tightmax.readers.score_lists import ScoreList
-    from tightmax.tasks.explain import Explanation
+    from tightmax.teaching.explain import Explanation
+    from tightmax.teaching.score_lists import ScoreList
 
 # -1.5 and -inf are scores, not options.
 CONTEXT_SETTINGS = {"ignore_unknown_options": True}
@@ -47,7 +47,7 @@ def explain(
     json: flags.Json = False,
 ) -> None:
     """Show softmax step by step, and where the unshifted formula breaks."""
-    from tightmax.tasks.explain import explain as work_through
+    from tightmax.teaching.explain import explain as work_through
 
     given = _read(scores or [], file)
     explanation = work_through(
@@ -63,7 +63,7 @@ def explain(
     if json:
         print_json(_fields(explanation))
         return
-    from tightmax.visual.steps import print_steps
+    from tightmax.teaching.steps import print_steps
 
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")
@@ -71,7 +71,7 @@ def explain(
 
 
 def _read(words: list[str], file: Path | None) -> ScoreList:
-    from tightmax.readers.score_lists import MAX_BYTES, parse_scores, read_scores
+    from tightmax.teaching.score_lists import MAX_BYTES, parse_scores, read_scores
 
     for word in words:
         if word.startswith("--") or word == "-h":
@@ -113,7 +113,7 @@ def _standard_input(limit: int) -> str:
 
 def _labels(text: str) -> list[str]:
     from tightmax.readers.files import read_text
-    from tightmax.readers.score_lists import MAX_BYTES
+    from tightmax.teaching.score_lists import MAX_BYTES
 
     if os.path.isfile(text):
         return [line.strip() for line in read_text(text, MAX_BYTES).strip().split("\n")]

@@ -9,7 +9,7 @@ import torch
 from tightmax.errors import InputError
 from tightmax.readers import load
 from tightmax.readers.loaded import LoadedNetwork
-from tightmax.tasks.pretrained import class_names, encode, text_classifier
+from tightmax.tasks.pretrained import class_names, encode, load_classifier
 from tightmax.tasks.radius import Radius, certified_radius
 
 MAX_TOKENS = 128
@@ -32,7 +32,7 @@ class Sentence:
         """`model_name` is a folder, or a name on the Hugging Face hub."""
         if not text.strip():
             raise InputError("the sentence is empty")
-        tokenizer, model = text_classifier(model_name)
+        tokenizer, model = load_classifier(model_name, "text")
         inputs, positions = encode(tokenizer, model, text)
         tokens = tuple(tokenizer.convert_ids_to_tokens(inputs["input_ids"][0]))
         limit = min(MAX_TOKENS, getattr(model.config, "max_position_embeddings", MAX_TOKENS))

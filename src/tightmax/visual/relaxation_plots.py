@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 from numpy.typing import ArrayLike
 
 from tightmax.core.display.palette import ABOVE, BELOW
-from tightmax.visual.sections import diagonal_cut
+from tightmax.teaching.sections import diagonal_cut
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes

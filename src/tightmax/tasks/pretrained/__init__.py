@@ -1,4 +1,4 @@
-"""Logits of pretrained classifiers, from a folder or the Hugging Face hub.
+"""Pretrained classifiers, from a folder or the Hugging Face hub.
 
 Weights come from safetensors files alone, and no code that comes with a model is run. Since a
 folder's settings can make transformers unpickle, import and download, it is never given the
@@ -9,7 +9,7 @@ import io
 from functools import cache
 from importlib.util import find_spec
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 import torch
@@ -17,15 +17,7 @@ from PIL import Image, ImageOps
 
 from tightmax.errors import InputError, MissingExtraError
 from tightmax.readers.loaded import first_line
-from tightmax.readers.score_lists import ScoreList
-
-MAX_PIXELS = 64_000_000
-IMAGE_FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF")
-
-
-def text_classifier(name: str) -> tuple[Any, Any]:
-    """The tokenizer and the model."""
-    return _load(name, "text")
+from tightmax.teaching.score_lists import ScoreList
 
 
 def encode(tokenizer: Any, model: Any, sentence: str, **options: Any) -> tuple[dict, list[int]]:
@@ -54,39 +46,9 @@ def class_names(model: Any) -> tuple[str, ...]:
     return tuple(model.config.id2label.values())
 
 
-def text_logits(name: str, sentence: str) -> ScoreList:
-    if not sentence.strip():
-        raise InputError("Type a sentence first.")
-    tokenizer, model = text_classifier(name)
-    # RoBERTa and its kin reserve two of their positions.
-    limit = min(
-        tokenizer.model_max_length, getattr(model.config, "max_position_embeddings", 514) - 2
-    )
-    return _logits(model, encode(tokenizer, model, sentence, truncation=True, max_length=limit)[0])
-
-
-def image_logits(name: str, image: Image.Image) -> ScoreList:
-    processor, model = _load(name, "image")
-    return _logits(model, processor(image, return_tensors="pt").to(model.dtype))
-
-
-def read_image(content: bytes, name: str) -> Image.Image:
-    """An upright RGB image."""
-    try:
-        image = Image.open(io.BytesIO(content), formats=IMAGE_FORMATS)
-        # A classifier scales the short side up, so a thin strip counts as the square around it.
-        if max(image.size) > 50 * min(image.size) or image.width * image.height > MAX_PIXELS:
-            limits = f"{MAX_PIXELS // 10**6} megapixels, or 50 times as long as it is wide"
-            raise InputError(f"{name}: the image is over the limit of {limits}")
-        return ImageOps.exif_transpose(image).convert("RGB")
-    except InputError:
-        raise
-    except Exception:  # Pillow raises many kinds on damaged data
-        raise InputError(f"{name}: not an intact image ({', '.join(IMAGE_FORMATS)})") from None
-
-
 @cache
-def _load(name: str, medium: str) -> tuple[Any, Any]:
+def load_classifier(name: str, medium: Literal["text", "image"]) -> tuple[Any, Any]:
+    """The tokenizer or the image processor, and the model."""
     if find_spec("transformers") is None:
         raise MissingExtraError("A pretrained classifier", "text")
     import transformers
@@ -118,9 +80,3 @@ def _load(name: str, medium: str) -> tuple[Any, Any]:
             return read(fetch(local=False))
     except Exception as error:  # transformers raises many kinds
         raise InputError(f"Cannot load {name}: {first_line(error)}") from None
-
-
-def _logits(model: Any, inputs: Any) -> ScoreList:
-    with torch.inference_mode():
-        logits: np.ndarray = model(**inputs).logits[0].double().numpy()
-    return ScoreList(logits, class_names(model))

@@ -7,7 +7,7 @@ from tightmax.core.display.palette import Stroke
 from tightmax.ops.softmax.api import SoftmaxPlanes
 from tightmax.ops.softmax.methods import SoftmaxMethod
 from tightmax.simplex import softmax
-from tightmax.visual import sections
+from tightmax.teaching import sections
 from tightmax.visual.explorer.widgets import (
     Chart,
     View,

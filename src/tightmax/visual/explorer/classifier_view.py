@@ -14,11 +14,12 @@ from tightmax.core.graph import Network
 from tightmax.errors import InputError, TightmaxError
 from tightmax.readers import load
 from tightmax.readers.files import MEGABYTE
-from tightmax.readers.score_lists import ScoreList
 from tightmax.readers.tables import read_data
-from tightmax.tasks import demo, pretrained
-from tightmax.tasks.explain import explain
-from tightmax.tasks.maps import MAP_NAMES
+from tightmax.tasks import demo
+from tightmax.teaching.explain import explain
+from tightmax.teaching.logits import image_logits, read_image, text_logits
+from tightmax.teaching.maps import MAP_NAMES
+from tightmax.teaching.score_lists import ScoreList
 from tightmax.visual.explorer.widgets import View, box, chips, heading, note, output, render
 
 MAX_UPLOAD = 25 * MEGABYTE
@@ -85,7 +86,7 @@ class ClassifierView(View):
     def _text(self) -> ui.element:
         async def classify() -> None:
             text = sentence.value or ""
-            await self._classify("Sentence", partial(pretrained.text_logits, self.text_model, text))
+            await self._classify("Sentence", partial(text_logits, self.text_model, text))
 
         with box() as panel:
             with box("ask"):
@@ -102,11 +103,11 @@ class ClassifierView(View):
             preview.visible = False
 
             def logits() -> ScoreList:
-                image = pretrained.read_image(content, event.file.name)
+                image = read_image(content, event.file.name)
                 small = image.copy()
                 small.thumbnail((400, 400))
                 address.append(image_address(small, "jpeg"))
-                return pretrained.image_logits(self.image_model, image)
+                return image_logits(self.image_model, image)
 
             address: list[str] = []
             await self._classify("Photo", logits)

@@ -4,7 +4,7 @@ import numpy as np
 from nicegui import ui
 
 from tightmax.core.display.palette import MAP_STROKES
-from tightmax.tasks.maps import MAP_NAMES, Map
+from tightmax.teaching.maps import MAP_NAMES, Map
 from tightmax.visual.explorer.widgets import Chart, View, box, heading, line, note, output, render
 
 LIMIT, FLOOR = 10, 1e-5

@@ -9,9 +9,9 @@ from nicegui.events import ValueChangeEventArguments
 
 from tightmax.core import numbers
 from tightmax.errors import InputError
-from tightmax.readers.score_lists import ScoreList, parse_scores
-from tightmax.tasks.explain import as_labels, explain
-from tightmax.visual import steps
+from tightmax.teaching import steps
+from tightmax.teaching.explain import as_labels, explain
+from tightmax.teaching.score_lists import ScoreList, parse_scores
 from tightmax.visual.explorer.widgets import View, box, chips, heading, note, output, render
 
 MAX_CLASSES, MAX_SCORE = 10, 1e4

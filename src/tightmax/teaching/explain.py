@@ -16,7 +16,7 @@ from tightmax.core.display import Displayed
 from tightmax.errors import InputError
 from tightmax.simplex import definitions
 from tightmax.simplex.scores import constant, is_tensor
-from tightmax.tasks.maps import Map
+from tightmax.teaching.maps import Map
 
 FLOAT_TYPES = ("float16", "float32", "float64")
 

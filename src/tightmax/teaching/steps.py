@@ -10,8 +10,8 @@ from rich.table import Column, Table
 from rich.text import Text
 
 from tightmax.core import numbers
-from tightmax.tasks.explain import Explanation, Outcome, Trial
-from tightmax.tasks.maps import Map
+from tightmax.teaching.explain import Explanation, Outcome, Trial
+from tightmax.teaching.maps import Map
 
 BAR_CELLS = 20
 
