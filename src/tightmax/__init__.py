@@ -28,12 +28,13 @@ _EXPORTS = {
     "tasks.report": "report",
 }
 _HOMES = {name: module for module, names in _EXPORTS.items() for name in names.split()}
+_MODULES = {"demo": "tasks.demo", "nn": "nn", "plot": "plot"}
 __all__ = list(_HOMES)
 
 
 def __getattr__(name: str) -> Any:
-    if name == "plot":
-        return import_module("tightmax.plot")
+    if name in _MODULES:
+        return import_module(f"tightmax.{_MODULES[name]}")
     if name not in _HOMES:
         raise AttributeError(f"module 'tightmax' has no attribute {name!r}")
     value = globals()[name] = getattr(import_module(f"tightmax.{_HOMES[name]}"), name)
@@ -41,4 +42,4 @@ def __getattr__(name: str) -> Any:
 
 
 def __dir__() -> list[str]:
-    return sorted({*globals(), *__all__})
+    return sorted({*globals(), *__all__, *_MODULES})
