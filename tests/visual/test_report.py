@@ -21,7 +21,7 @@ from tightmax.tasks import demo, diagnosis
 from tightmax.tasks.certify import Certification, Item
 from tightmax.tasks.diagnosis import AttentionRange, Diagnosis, Origin, Slack
 from tightmax.tasks.radius import Radius
-from tightmax.tasks.samples import narrowed
+from tightmax.tasks.samples import telling_case
 
 HOSTILE = "<script>alert(1)</script><img src=x>"
 DIAGNOSED = ("Margins", "Where the slack went", "Certified attention")
@@ -91,8 +91,8 @@ def test_of_several_regions_the_telling_one_is_diagnosed(tmp_path):
     )
     spec = read_property(path)
     unknown = tm.Result(tm.Verdict.UNKNOWN, "", margins=(Margin("", 1, 2), Margin("", -1, 2)))
-    assert narrowed(spec, unknown).cases == spec.cases[1:]
-    assert narrowed(spec, replace(unknown, counterexample=np.ones(1))).cases == spec.cases[:1]
+    assert telling_case(spec, unknown).cases == spec.cases[1:]
+    assert telling_case(spec, replace(unknown, counterexample=np.ones(1))).cases == spec.cases[:1]
 
 
 def stated(page, words):

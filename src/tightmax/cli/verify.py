@@ -75,9 +75,9 @@ def verify(
         result = decide(net, query, timeout=max(deadline.remaining, 0), **vars(options))
     result = announce(result, query)
     if report:
-        from tightmax.tasks.samples import narrowed
+        from tightmax.tasks.samples import telling_case
 
-        question = net, narrowed(query, result)
+        question = net, telling_case(query, result)
         reporting.add_diagnosis(report, result, facts, question, options)
 
 

@@ -19,11 +19,11 @@ def cross_entropy(
 
 
 def _cross_entropy(scores: Scores, target: Any) -> Array:
-    return scores.narrowed(dispatch.cross_entropy(scores, read_target(target, scores)))
+    return scores.in_own_type(dispatch.cross_entropy(scores, read_target(target, scores)))
 
 
 def _family_loss(weight: weights.Weight, scores: Scores, target: Any) -> Array:
-    return scores.narrowed(dispatch.family(weight, scores, read_target(target, scores)))
+    return scores.in_own_type(dispatch.family(weight, scores, read_target(target, scores)))
 
 
 def g_softmax_loss(
@@ -113,4 +113,4 @@ def entmax_loss(
     p, x = dispatch.entmax(scores, alpha), scores.masked()
     with scores.quietly():
         z = definitions.shifted(x, definitions.peak_of(x, axis, xp), scores.temperature, xp)
-        return scores.narrowed(sparse.loss(z, p, target, alpha, axis, xp))
+        return scores.in_own_type(sparse.loss(z, p, target, alpha, axis, xp))

@@ -21,13 +21,13 @@ def softmax(x: Any, axis: int = -1, temperature: Any = 1.0, where: Any = None) -
     Scores of +inf share their row's mass. NaN makes its row NaN, unless it is masked.
     """
     scores = read_scores(x, axis, temperature, where)
-    return scores.narrowed(dispatch.evaluate("softmax", scores))
+    return scores.in_own_type(dispatch.evaluate("softmax", scores))
 
 
 def log_softmax(x: Any, axis: int = -1, temperature: Any = 1.0, where: Any = None) -> Array:
     """log(softmax(x)), accurate where the probability rounds to 0 or 1. Masked scores give −inf."""
     scores = read_scores(x, axis, temperature, where)
-    return scores.narrowed(dispatch.evaluate("log_softmax", scores))
+    return scores.in_own_type(dispatch.evaluate("log_softmax", scores))
 
 
 def logsumexp(
@@ -35,14 +35,14 @@ def logsumexp(
 ) -> Array:
     """log Σexp(x/temperature) along an axis; −inf for a row that is empty or wholly masked."""
     scores = read_scores(x, axis, temperature, where)
-    result = scores.narrowed(dispatch.evaluate("logsumexp", scores))
+    result = scores.in_own_type(dispatch.evaluate("logsumexp", scores))
     return scores.xp.expand_dims(result, axis=scores.axis) if keepdims else result
 
 
 def sparsemax(x: Any, axis: int = -1, temperature: Any = 1.0, where: Any = None) -> Array:
     """The point of the simplex nearest to x. Scores far below the largest get exactly 0."""
     scores = read_scores(x, axis, temperature, where)
-    return scores.narrowed(dispatch.evaluate("sparsemax", scores))
+    return scores.in_own_type(dispatch.evaluate("sparsemax", scores))
 
 
 def entmax(
@@ -53,7 +53,7 @@ def entmax(
     α = 1 is softmax, α = 2 is sparsemax, and a larger α is sparser.
     """
     scores = read_scores(x, axis, temperature, where)
-    return scores.narrowed(dispatch.entmax(scores, read_alpha(alpha)))
+    return scores.in_own_type(dispatch.entmax(scores, read_alpha(alpha)))
 
 
 def g_softmax(
@@ -71,13 +71,13 @@ def g_softmax(
     With log=True it returns log g instead, which cannot overflow.
     """
     scores = read_scores(x, axis, temperature, where)
-    return scores.narrowed(dispatch.family(weights.custom(g, log), scores))
+    return scores.in_own_type(dispatch.family(weights.custom(g, log), scores))
 
 
 def stablemax(x: Any, axis: int = -1, temperature: Any = 1.0, where: Any = None) -> Array:
     """g(x)/Σg(x) with g = 1 + x for x ≥ 0 and 1/(1 − x) below. Gradients decay polynomially."""
     scores = read_scores(x, axis, temperature, where)
-    return scores.narrowed(dispatch.family(weights.STABLE, scores))
+    return scores.in_own_type(dispatch.family(weights.STABLE, scores))
 
 
 def taylor_softmax(
@@ -85,7 +85,7 @@ def taylor_softmax(
 ) -> Array:
     """g(x)/Σg(x) with g = Σ xᵏ/k! up to an even order. Very negative scores weigh much."""
     scores = read_scores(x, axis, temperature, where)
-    return scores.narrowed(dispatch.family(weights.taylor(order), scores))
+    return scores.in_own_type(dispatch.family(weights.taylor(order), scores))
 
 
 def spherical_softmax(
@@ -93,13 +93,13 @@ def spherical_softmax(
 ) -> Array:
     """g(x)/Σg(x) with g = x² + eps. The sign of a score does not matter."""
     scores = read_scores(x, axis, temperature, where)
-    return scores.narrowed(dispatch.family(weights.spherical(eps), scores))
+    return scores.in_own_type(dispatch.family(weights.spherical(eps), scores))
 
 
 def sigsoftmax(x: Any, axis: int = -1, temperature: Any = 1.0, where: Any = None) -> Array:
     """g(x)/Σg(x) with g = exp(x)·sigmoid(x)."""
     scores = read_scores(x, axis, temperature, where)
-    return scores.narrowed(dispatch.family(weights.SIGMOID_EXP, scores))
+    return scores.in_own_type(dispatch.family(weights.SIGMOID_EXP, scores))
 
 
 def softmax_jvp(
@@ -134,4 +134,4 @@ def entmax_jvp(
         # Dividing the vector as the scores were divided serves an array of temperatures too.
         scaled = read_scores(xp.astype(vector, p.dtype), axis, temperature, None)
         product = definitions.jacobian_product(p, scaled.values, alpha, scores.axis, xp)
-        return scores.narrowed(product / scaled.temperature)
+        return scores.in_own_type(product / scaled.temperature)

@@ -47,7 +47,7 @@ class Scores:
         values = self.widened()
         return values if self.mask is None else self.xp.where(self.mask, values, -math.inf)
 
-    def narrowed(self, result: Array) -> Array:
+    def in_own_type(self, result: Array) -> Array:
         """A result in the input's float type."""
         if result.ndim == 0 and self.xp is np:
             result = result[()]  # a scalar, as from NumPy's own reductions

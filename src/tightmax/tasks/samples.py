@@ -11,7 +11,7 @@ from tightmax.core.results import Result
 from tightmax.tasks.certify import Certification
 
 
-def narrowed(spec: Property, result: Result) -> Property:
+def telling_case(spec: Property, result: Result) -> Property:
     """The property on the region that holds the counterexample, or else the lowest bound."""
     if len(spec.cases) < 2:
         return spec

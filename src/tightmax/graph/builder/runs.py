@@ -51,8 +51,8 @@ class Run:
     @cached_property
     def variable(self) -> Variable:
         """The value, in as few operators as it takes."""
-        folded = None if self.factor is None else self._scaled_weights(self.factor)
-        scaled = affine(self.base, self.factor, None) if folded is None else folded
+        merged = None if self.factor is None else self._scaled_weights(self.factor)
+        scaled = affine(self.base, self.factor, None) if merged is None else merged
         return self._named(arrange(affine(scaled, None, self.offset), self.index))
 
     @cached_property

@@ -112,7 +112,7 @@ def softmax_planes(
         plane = _tuned(ranges, both)
     else:
         plane = relax(chosen, ranges).lower(both)
-    plane = _narrowed(plane, ranges, both, kind)
+    plane = _rounded_to_type(plane, ranges, both, kind)
     slope, offset = plane.slope, plane.offset
     return SoftmaxPlanes(
         BoundingPlane(kind.give(slope[..., :count, :]), kind.give(offset[..., :count]), -1),
@@ -212,7 +212,7 @@ def _tuned(ranges: ScoreRanges, weights: Tensor) -> Plane:
     return Plane(plane.slope.view(*batch, *shape), plane.offset.view(*batch, shape[0]))
 
 
-def _narrowed(plane: Plane, ranges: ScoreRanges, weights: Tensor, kind: Kind) -> Plane:
+def _rounded_to_type(plane: Plane, ranges: ScoreRanges, weights: Tensor, kind: Kind) -> Plane:
     """A lower plane whose numbers fit the caller's type. The offset pays for the slope's change."""
     if kind.dtype == torch.float64:
         return plane
@@ -224,11 +224,11 @@ def _narrowed(plane: Plane, ranges: ScoreRanges, weights: Tensor, kind: Kind) ->
     paid = dot(change.clamp_min(0), box.lower) + dot(change.clamp_max(0), box.upper)
     error = gamma(ranges.keys) * (dot(change.abs(), box.magnitude) + plane.offset.abs())
     offset = kind.down(plane.offset + (paid - error).detach())
-    narrowed, fits = Plane(slope, offset), fits & offset.isfinite()
+    rounded, fits = Plane(slope, offset), fits & offset.isfinite()
     if fits.all():
-        return narrowed
+        return rounded
     constant = kind.down(Vertex.of(ranges).minimum(weights))
-    return narrowed.where(fits, Plane.constant(constant, ranges.keys))
+    return rounded.where(fits, Plane.constant(constant, ranges.keys))
 
 
 def _give_bounds(found: Interval, kind: Kind) -> SoftmaxBounds:

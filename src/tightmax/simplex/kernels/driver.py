@@ -23,7 +23,7 @@ from tightmax.simplex.kernels.native import (
 )
 from tightmax.simplex.kernels.simd import BLOCK_ROWS, VECTOR_BYTES, Pointer
 from tightmax.simplex.kernels.split import RECORD
-from tightmax.simplex.kernels.sweeps import FOLD
+from tightmax.simplex.kernels.sweeps import LONG_ROW
 from tightmax.simplex.kernels.tiles import transpose
 
 # A kernel's traits, as bits.
@@ -61,7 +61,7 @@ def _is_tiled(job: Job) -> bool:
     item = _item_bytes(job)
     if inner == 1:
         return length * item < _SHORT_ROW_BYTES
-    narrow = inner * item < VECTOR_BYTES and length < FOLD
+    narrow = inner * item < VECTOR_BYTES and length < LONG_ROW
     small = inner < BLOCK_ROWS // 4 and length * inner * item <= _SMALL_SLAB_BYTES
     return outer > 1 and (narrow or small)
 

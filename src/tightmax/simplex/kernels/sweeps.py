@@ -31,13 +31,13 @@ Block = Any
 _RUN_ALONG = 16
 _RUN_ACROSS = 8
 
-FOLD = 128  # the shortest rows worth folding
+LONG_ROW = 128  # the shortest rows worth cutting into strands
 
 
 class Reduction(NamedTuple):
     identity: float
     combine: Any  # (total, term) -> total
-    fold: Any  # (total, carry, run) -> (total, carry)
+    merge: Any  # (total, carry, run) -> (total, carry)
     finish: Any  # vector -> number
 
 
@@ -60,12 +60,12 @@ def _keep_larger(total: Vec, term: Vec) -> Vec:
 
 
 @inlined
-def _fold_larger(total: Vec, carry: Vec, run: Vec) -> tuple[Vec, Vec]:
+def _merge_larger(total: Vec, carry: Vec, run: Vec) -> tuple[Vec, Vec]:
     return simd.larger(run, total), carry
 
 
 SUM = Reduction(-0.0, _add, _add_with_carry, simd.sum_of_lanes)
-MAXIMUM = Reduction(-math.inf, _keep_larger, _fold_larger, simd.largest_lane)  # skips NaN
+MAXIMUM = Reduction(-math.inf, _keep_larger, _merge_larger, simd.largest_lane)  # skips NaN
 
 
 def _in_pairs(step: Any, combine: Any, stores: bool, prefetches: bool) -> Any:
@@ -92,7 +92,7 @@ def _in_pairs(step: Any, combine: Any, stores: bool, prefetches: bool) -> Any:
 
 
 def _along_rows(step: Any, pair: Any, reduction: Reduction, terms: int, stores: bool) -> Any:
-    identity, combine, fold, finish = reduction
+    identity, combine, merge, finish = reduction
 
     def along(block: Block, parameters: Any, firsts: Pointer, seconds: Pointer) -> None:
         x, other, out, rows, length, _, scale = block
@@ -121,8 +121,8 @@ def _along_rows(step: Any, pair: Any, reduction: Reduction, terms: int, stores: 
                     at += lanes
                 if at == stop:
                     break
-                first, first_carry = fold(first, first_carry, a)
-                second, second_carry = fold(second, second_carry, b)
+                first, first_carry = merge(first, first_carry, a)
+                second, second_carry = merge(second, second_carry, b)
                 a = b = empty
             if stores:
                 simd.store(out, last, tail)
@@ -148,13 +148,13 @@ def _store_some(out: Pointer, at: int, value: Vec, count: int) -> None:
 
 
 def _across_rows(step: Any, pair: Any, reduction: Reduction, terms: int, stores: bool) -> Any:
-    identity, combine, fold, _ = reduction
+    identity, combine, merge, _ = reduction
 
     @inlined
     def accumulate(totals: Pointer, carries: Pointer, row: int, run: Vec, start: int) -> None:
         carry = simd.filled(totals, 0.0)
         if start:
-            run, carry = fold(simd.load(totals, row), simd.load(carries, row), run)
+            run, carry = merge(simd.load(totals, row), simd.load(carries, row), run)
         simd.store(totals, row, run)
         simd.store(carries, row, carry)
 
@@ -197,34 +197,34 @@ def _repeat_rows(values: Pointer, rows: int) -> None:
         values[index] = values[index - rows]
 
 
-def _folded_rows(across: Any, reduction: Reduction, terms: int) -> Any:
-    """A few long interleaved rows would leave lanes idle. Treat each as several shorter ones."""
+def _in_strands(across: Any, reduction: Reduction, terms: int) -> Any:
+    """A few long interleaved rows would leave lanes idle. Treat each as several shorter strands."""
     combine = reduction.combine
 
     @compiled
-    def unfold(parts: Pointer, totals: Pointer, rows: int) -> None:
+    def join(parts: Pointer, totals: Pointer, rows: int) -> None:
         for row in range(0, rows, simd.lanes(parts)):
             total = simd.load(totals, row)
             for part in range(simd.lanes(parts)):
                 total = combine(total, simd.load(parts, part * rows + row))
             simd.store(totals, row, total)
 
-    def folded(block: Block, parameters: Any, firsts: Pointer, seconds: Pointer) -> None:
+    def stranded(block: Block, parameters: Any, firsts: Pointer, seconds: Pointer) -> None:
         x, other, out, rows, length, _, scale = block
         for values in parameters:
             _repeat_rows(values, rows)
-        width, folds = rows * simd.lanes(x), (length - 1) // simd.lanes(x)
-        first_parts, second_parts, done = simd.per_row(x), simd.per_row(x), folds * width
-        across((x, other, out, width, folds, width, scale), parameters, first_parts, second_parts)
+        width, depth = rows * simd.lanes(x), (length - 1) // simd.lanes(x)
+        first_parts, second_parts, done = simd.per_row(x), simd.per_row(x), depth * width
+        across((x, other, out, width, depth, width, scale), parameters, first_parts, second_parts)
         x, other, out = advanced(x, done), advanced(other, done), advanced(out, done)
-        rest = x, other, out, rows, length - folds * simd.lanes(x), rows, scale
+        rest = x, other, out, rows, length - depth * simd.lanes(x), rows, scale
         across(rest, parameters, firsts, seconds)
         if terms > 0:
-            unfold(first_parts, firsts, rows)
+            join(first_parts, firsts, rows)
         if terms > 1:
-            unfold(second_parts, seconds, rows)
+            join(second_parts, seconds, rows)
 
-    return compiled(folded)
+    return compiled(stranded)
 
 
 def sweep(
@@ -240,15 +240,15 @@ def sweep(
         pair = _in_pairs(step, reduction.combine, stores, prefetches)
         along = _along_rows(step, pair, reduction, terms, stores)
         across = _across_rows(step, pair, reduction, terms, stores)
-        folded = _folded_rows(across, reduction, terms)
+        stranded = _in_strands(across, reduction, terms)
 
         @inlined
         def either(block: Block, parameters: Any, firsts: Pointer, seconds: Pointer) -> None:
             x, _, _, rows, length, stride, _ = block
             if not stride:
                 along(block, parameters, firsts, seconds)
-            elif rows == stride and rows * simd.lanes(x) <= simd.BLOCK_ROWS and length >= FOLD:
-                folded(block, parameters, firsts, seconds)
+            elif rows == stride and rows * simd.lanes(x) <= simd.BLOCK_ROWS and length >= LONG_ROW:
+                stranded(block, parameters, firsts, seconds)
             else:
                 across(block, parameters, firsts, seconds)
 

@@ -5,19 +5,15 @@ folder's settings can make transformers unpickle, import and download, it is nev
 folder: it gets the tensors, and those of the settings that are known to describe the model.
 """
 
-import io
 from functools import cache
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any, Literal
 
 import numpy as np
-import torch
-from PIL import Image, ImageOps
 
 from tightmax.errors import InputError, MissingExtraError
 from tightmax.readers.loaded import first_line
-from tightmax.teaching.score_lists import ScoreList
 
 
 def encode(tokenizer: Any, model: Any, sentence: str, **options: Any) -> tuple[dict, list[int]]:
