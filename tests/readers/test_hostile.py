@@ -9,10 +9,9 @@ from readers.model_tools import assert_matches_original, node, onnx_model, saved
 from tiny_files import query
 
 import tightmax as tm
-from tightmax.readers import delimited, tables
-from tightmax.readers.onnx import proto
+from tightmax.readers import tables
 from tightmax.readers.onnx.wire import has_more_fields
-from tightmax.readers.vnnlib import formulas, parse_property
+from tightmax.readers.vnnlib import parse_property
 
 
 def count_fields(message):
@@ -35,12 +34,12 @@ def test_fields_are_counted_at_every_depth():
     assert not has_more_fields(data[:1000], model.DESCRIPTOR, count)
 
 
-def test_a_flood_of_empty_nodes_is_refused_before_it_is_parsed(tmp_path, monkeypatch):
-    monkeypatch.setattr(proto, "MAX_FIELDS", 1000)
+def test_a_flood_of_empty_nodes_is_refused_before_it_is_parsed(tmp_path):
     model = onnx_model([node("Relu", ["x"], ["y"])], {"x": [1]})
-    model.graph.node.extend(type(model.graph.node[0])() for _ in range(2000))
-    with pytest.raises(tm.InputError, match=r"model.onnx: .*limit of 1,000 fields"):
-        tm.load(saved(model, tmp_path))
+    empty_node = type(model)(graph={"node": [{}]}).SerializeToString()  # messages merge
+    (tmp_path / "model.onnx").write_bytes(model.SerializeToString() + empty_node * 1_000_000)
+    with pytest.raises(tm.InputError, match=r"model.onnx: .*limit of 2,000,000 fields"):
+        tm.load(tmp_path / "model.onnx")
 
 
 def test_nodes_that_the_output_does_not_need_are_never_run(tmp_path):
@@ -60,32 +59,30 @@ def test_a_product_of_legal_tensors_can_be_too_much_work(tmp_path, kind, shapes)
         tm.load(saved(model, tmp_path))
 
 
-def test_terms_are_counted_across_assertions(monkeypatch):
-    monkeypatch.setattr(formulas, "MAX_TERMS", 30)
-    assertion = "(assert (<= (+ Y_0 X_0) 1))"
-    assert parse_property(query([(0, 1)] * 50, 1, assertion * 10)).cases
-    with pytest.raises(tm.InputError, match="limit of 30 terms"):
-        parse_property(query([(0, 1)], 1, assertion * 11))
+def test_terms_are_counted_across_assertions():
+    small, large = (f"(assert (<= (+ Y_0 {'X_0 ' * count}) 1))" for count in (1, 499_968))
+    assert parse_property(query([(0, 1)] * 50, 1, small * 10 + large)).cases
+    with pytest.raises(tm.InputError, match="limit of 500,000 terms"):
+        parse_property(query([(0, 1)], 1, small * 11 + large))
 
 
 @pytest.mark.parametrize(
-    ("limit", "value", "message"),
+    ("text", "repeats", "message"),
     [
-        ("MAX_LINES", 5, "limit of 5 lines"),
-        ("MAX_CELLS", 20, "limit of 20 cells"),
-        ("MAX_LINE_BYTES", 4, "line 1: the line is over the limit"),
-        ("MAX_TABLE_BYTES", 50, "the content is over the limit"),
+        (b"1,2,3\n" * 1000, 1001, "limit of 1,000,000 lines"),
+        (b"," * 1_000_000 + b"\n", 100, "limit of 100,000,000 cells"),
+        (b"1," * 2**19, 17, "line 1: the line is over the limit of 16 MB"),
+        (b"1," * 2**19, 257, "the content is over the limit of 256 MB"),
     ],
+    ids=["lines", "cells", "line", "content"],
 )
-def test_table_limits(tmp_path, monkeypatch, limit, value, message):
-    (tmp_path / "d.csv").write_bytes(gzip.compress(b"1,2,3\n" * 100))
-    monkeypatch.setattr(delimited, limit, value)
+def test_table_limits(tmp_path, text, repeats, message):
+    (tmp_path / "d.csv").write_bytes(gzip.compress(text) * repeats)
     with pytest.raises(tm.InputError, match=re.escape(message)):
         tables.read_data(tmp_path / "d.csv")
 
 
-def test_whole_numbers_count_as_the_floats_that_they_become(tmp_path, monkeypatch):
-    np.savez(tmp_path / "d.npz", x=np.zeros((1, 1000), np.uint8), y=[0])
-    monkeypatch.setattr(tables, "MAX_ARRAY_BYTES", 4000)
-    with pytest.raises(tm.InputError, match="the arrays are over the limit"):
+def test_whole_numbers_count_as_the_floats_that_they_become(tmp_path):
+    np.savez_compressed(tmp_path / "d.npz", x=np.zeros((1, 2**28), np.uint8), y=[0])
+    with pytest.raises(tm.InputError, match="the arrays are over the limit of 2048 MB"):
         tables.read_data(tmp_path / "d.npz")

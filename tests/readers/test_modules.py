@@ -21,7 +21,6 @@ from torch import nn
 
 import tightmax as tm
 from tightmax.core.settings import standard_settings
-from tightmax.readers.pytorch.state import _Container
 from tightmax.tasks import demo
 
 X, KEEP = torch.tensor([[1.0, 2.0, 3.0]]), torch.tensor([[True, False, True]])
@@ -126,17 +125,25 @@ def test_every_run_gets_the_inputs_as_they_were():
     assert len(past) == 1 and net.original(X.numpy()).tolist() == [[3, 6, 9]]
 
 
-def test_ctrl_c_while_the_module_is_put_back(monkeypatch):
-    module, fill = nn.Sequential(nn.Dropout(), nn.Dropout()), _Container.fill
+def test_ctrl_c_while_the_module_is_put_back():
+    presses = []
 
-    def interrupted(*_):
-        monkeypatch.setattr(_Container, "fill", fill)
-        raise KeyboardInterrupt
+    class Key:
+        def __hash__(self):
+            if presses:
+                raise presses.pop()
+            return 0
 
-    monkeypatch.setattr(_Container, "fill", interrupted)
+    def note(*_):
+        notes[key] = "written"
+        presses.append(KeyboardInterrupt)  # it arrives when the notes are restored
+
+    module = nn.Sequential(nn.Dropout(), nn.Dropout())
+    notes = module.notes = {(key := Key()): "blank"}
+    module.register_forward_hook(note)
     with pytest.raises(KeyboardInterrupt):
         tm.load(module, X)
-    assert all(layer.training for layer in module.modules())
+    assert all(layer.training for layer in module.modules()) and notes == {key: "blank"}
 
 
 def test_parameters_that_share_memory_get_their_own_gradients():

@@ -6,6 +6,7 @@ import sys
 
 import numpy as np
 import onnx
+import onnxruntime
 import pytest
 from onnx import TensorProto, helper
 from readers.model_tools import assert_matches_original, evaluate, interval, node, onnx_model, saved
@@ -13,7 +14,6 @@ from readers.model_tools import assert_matches_original, evaluate, interval, nod
 import tightmax as tm
 from tightmax.graph.builder import values
 from tightmax.readers.onnx import interpreter, proto
-from tightmax.readers.onnx.registry import RULES
 
 RANDOM = np.random.default_rng(0)
 
@@ -210,7 +210,12 @@ def test_a_misread_graph_is_caught_but_rounding_is_not(tmp_path, monkeypatch):
     nodes = [node("Add", ["x", "big"], ["h"]), node("Sub", ["h", "big"], ["y"])]
     net = tm.load(saved(onnx_model(nodes, {"x": [3]}, {"big": 1e9}), tmp_path))
     assert evaluate(net, [1, 2, 3]).tolist() == [1, 2, 3]
-    monkeypatch.setitem(RULES, "Tanh", RULES["Erf"])
+    session = onnxruntime.InferenceSession
+
+    def disagreeing(model, *options):
+        return session(model.replace(b"Tanh", b"Relu"), *options)
+
+    monkeypatch.setattr(onnxruntime, "InferenceSession", disagreeing)
     with pytest.raises(tm.UnsupportedError, match="differs from the model's own output"):
         tm.load(saved(classifier(), tmp_path))
 

@@ -5,11 +5,14 @@ from tightmax.simplex import dispatch
 
 @pytest.fixture
 def use_kernels(monkeypatch):
-    """A switch between the kernels and the definitions, whatever the size of the input."""
+    """A switch between the kernels and the definitions, whatever the size of the input.
+
+    With None the choice is that of a new process, whose first small calls use the definitions.
+    """
 
     def switch(wanted):
-        monkeypatch.setattr(dispatch, "_kernels_are_off", lambda: not wanted)
-        monkeypatch.setattr(dispatch, "_wants_kernel", lambda name, size: wanted)
+        monkeypatch.setenv("TIGHTMAX_KERNELS", {True: "always", False: "never", None: ""}[wanted])
+        dispatch.demand.clear()
 
     return switch
 

@@ -8,6 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 
 import mpmath
+import numba
 import numpy as np
 import pytest
 import torch
@@ -26,10 +27,15 @@ SHAPES += [(301, 3, 2), (90, 7, 2), (70, 5, 3), (40, 127, 5), (50, 4, 12), (30, 
 
 
 @pytest.fixture
-def two_threads(monkeypatch):
-    monkeypatch.setattr(team, "_MOST_THREADS", 2)
-    monkeypatch.setattr(team, "_team", team._Team())
-    monkeypatch.setattr(torch, "get_num_threads", lambda: 2)
+def two_threads():
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("OMP_NUM_THREADS", "2")
+        patch.setattr(numba.config, "NUMBA_NUM_THREADS", 2)
+        patch.setattr(torch, "get_num_threads", lambda: 2)
+        team.renew()
+        assert team.threads_for(2**20) == 2
+        yield
+    team.renew()
 
 
 def hostile(shape, dtype, random):
@@ -78,7 +84,7 @@ def test_rows_split_among_threads(name, dtype, two_threads):
     for shape in (1, 70001), (1, 22001, 3), (3, 2001, 33), (1, 257, 301):
         x = hostile(shape, dtype, random)
         x[0, : shape[1] * 2 // 3, ...][..., -2:] = -np.inf  # some rows have a chunk with no mass
-        assert launch._is_split(name, *shape[:2], x[0, 0].nbytes, 2)
+        assert launch.is_split(name, *shape[:2], x[0, 0].nbytes, 2)
         with np.errstate(all="ignore"):
             expected = dispatch.DEFINITIONS[name](x.astype(np.longdouble), 1, 1.0, np)
         result = launch.run(name, x, 1, 1.0, None, None)
@@ -213,8 +219,6 @@ def test_fork_while_another_thread_loads_a_kernel():
 
 
 def test_compiles_where_no_cache_can_be_written():
-    import numba
-
     from tightmax.simplex.kernels.compiling import cached
 
     # Numba finds no folder for a function without a file, just as in a read-only installation.
@@ -223,8 +227,6 @@ def test_compiles_where_no_cache_can_be_written():
 
 @pytest.mark.parametrize("suffix", ["nbi", "nbc"])
 def test_compiles_where_the_cache_is_damaged(suffix, tmp_path, monkeypatch):
-    import numba
-
     from tightmax.simplex.kernels.compiling import cached
 
     def successor(n):

@@ -11,7 +11,6 @@ from torch.utils.checkpoint import checkpoint
 
 import tightmax as tm
 from tightmax import nn
-from tightmax.simplex import dispatch
 
 MAPS = [
     nn.Softmax(),
@@ -110,14 +109,13 @@ def test_jacobian_products(alpha):
     [*MAPS[:3], nn.LogSoftmax(), nn.Stablemax(), tm.logsumexp]
     + [partial(loss, target=[0, 1, 3]) for loss in LOSSES[:2]],
 )
-def test_a_kernel_may_load_before_a_checkpoint_is_recomputed(function, use_kernels, monkeypatch):
+def test_a_kernel_may_load_before_a_checkpoint_is_recomputed(function, use_kernels):
     x = normal(3, 4)
     (expected,) = torch.autograd.grad(function(x).square().sum(), x)
-    for before, after in (False, False), (False, True):
-        use_kernels(True)
-        monkeypatch.setattr(dispatch, "_wants_kernel", lambda name, size, wanted=before: wanted)
+    for after in None, True:
+        use_kernels(None)
         result = checkpoint(function, x, use_reentrant=False)
-        monkeypatch.setattr(dispatch, "_wants_kernel", lambda name, size, wanted=after: wanted)
+        use_kernels(after)
         assert_close(torch.autograd.grad(result.square().sum(), x)[0], expected)
 
 

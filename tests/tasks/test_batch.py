@@ -4,6 +4,7 @@ import csv
 import hashlib
 import math
 import os
+import shutil
 import time
 from functools import partial
 from pathlib import Path
@@ -13,10 +14,12 @@ import onnx
 import pytest
 from tiny_files import write_model, write_query
 
+import tightmax as tm
 from tightmax.core.options import Options
 from tightmax.errors import InputError
 from tightmax.readers.selection import Selection
 from tightmax.tasks.batch import execute
+from tightmax.tasks.batch.build import BUILD
 from tightmax.tasks.batch.journal import open_journal, read_rows
 from tightmax.tasks.batch.sources import Source, network
 from tightmax.tasks.batch.worker import Job
@@ -205,7 +208,11 @@ def test_no_verdict_is_filed_under_content_that_the_job_did_not_read(tmp_path, m
     assert [row.verdict for row in run()] == ["sat"] * 3
 
 
-def test_a_child_with_other_code_runs_no_job(monkeypatch):
-    monkeypatch.setattr("tightmax.tasks.batch.worker.BUILD", "an older tightmax")
+def test_a_child_with_other_code_runs_no_job(tmp_path, monkeypatch):
+    upgrade = shutil.copytree(
+        tm.__path__[0], tmp_path / "tightmax", ignore=lambda *_: ["__pycache__"]
+    )
+    (upgrade / "new.py").touch()
+    monkeypatch.setenv("PYTHONPATH", str(tmp_path))
     ((_, outcome),) = execute({"job": Job(os.getpid, 60)}, 1, None, Options())
-    assert "an older tightmax started a worker of tightmax" in outcome.reason
+    assert f"a process of {BUILD} started a worker of tightmax" in outcome.reason

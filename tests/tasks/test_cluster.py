@@ -134,8 +134,7 @@ def test_a_worker_with_other_code_is_named_whenever_it_joins(cluster, code, word
             list(run)
 
 
-def test_a_lost_scheduler_gets_one_message(cluster, monkeypatch, caplog, capfd):
-    monkeypatch.setattr("tightmax.tasks.batch.cluster.CONNECT_SECONDS", 2)
+def test_a_lost_scheduler_gets_one_message(cluster, caplog, capfd):
     address, _ = cluster.scheduler(), cluster.worker()
     outcomes = outcomes_of(cluster, 50)
     next(outcomes)

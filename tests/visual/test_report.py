@@ -9,9 +9,11 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
+import torch
 from PIL import Image
 from playwright.sync_api import expect
 from tiny_files import write_model, write_query
+from torch.overrides import TorchFunctionMode
 
 import tightmax as tm
 from tightmax.cli import main
@@ -71,9 +73,15 @@ def test_radius_reports_an_input_and_a_sentence(run, models):
     assert "“bad”" in text_of("out.html") and "<script" not in text_of("out.html")
 
 
-def test_the_answer_stands_if_the_diagnosis_fails(run, monkeypatch, capsys):
-    monkeypatch.setattr(diagnosis, "diagnose", lambda *_, **__: 1 / 0)
-    assert run(VERIFY.format("robust"))[1:] == ["Margins"]
+def test_the_answer_stands_if_the_diagnosis_fails(run, capsys):
+    class NoMemoryAfterTheFirstReport(TorchFunctionMode):
+        def __torch_function__(self, function, types, args=(), kwargs=None):
+            if os.path.exists("out.html") and any(map(torch.is_tensor, args)):
+                raise MemoryError
+            return function(*args, **kwargs or {})
+
+    with NoMemoryAfterTheFirstReport():
+        assert run(VERIFY.format("robust"))[1:] == ["Margins"]
     assert "warning: the report has no slack" in capsys.readouterr().err
 
 

@@ -34,7 +34,7 @@ DEFINITIONS: dict[str, Callable[..., Array]] = {
 # Loading a kernel takes half a second, and compiling it some seconds more. So it waits for a huge
 # call, for the second large call of the process, or for many small ones.
 _HUGE, _LARGE, _MANY = 1 << 22, 1 << 14, 500
-_calls: Counter[str] = Counter()
+demand: Counter[str] = Counter()  # the calls so far
 
 
 def _kernels_are_off() -> bool:
@@ -43,14 +43,14 @@ def _kernels_are_off() -> bool:
 
 
 def _wants_kernel(name: str, size: int) -> bool:
-    if _calls[name] >= _MANY:
+    if demand[name] >= _MANY:
         return True
     if _kernels_are_off():
         return False
-    _calls["large"] += size >= _LARGE
-    at_once = size >= _HUGE or (size >= _LARGE and _calls["large"] > 1)
-    _calls[name] += _MANY if at_once or os.environ.get("TIGHTMAX_KERNELS") == "always" else 1
-    return _calls[name] >= _MANY
+    demand["large"] += size >= _LARGE
+    at_once = size >= _HUGE or (size >= _LARGE and demand["large"] > 1)
+    demand[name] += _MANY if at_once or os.environ.get("TIGHTMAX_KERNELS") == "always" else 1
+    return demand[name] >= _MANY
 
 
 @cache

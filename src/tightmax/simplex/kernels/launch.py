@@ -112,7 +112,7 @@ def run_at(
         out = np.empty(before + after if _KERNELS[name][1] & REDUCES else shape, dtype)
     threads = team.threads_for(outer * length * inner * dtype.itemsize)
     rest = _address(out), outer, length, inner
-    if threads > 1 and _is_split(name, outer, length, inner * dtype.itemsize, threads):
+    if threads > 1 and is_split(name, outer, length, inner * dtype.itemsize, threads):
         kernel, traits, _ = _load(f"{name}_split", double)
         table = np.zeros(driver.table_size(threads, outer, inner), dtype)
         traits, addresses = traits + threads * driver.CHUNKS, (addresses[0], _address(table))
@@ -126,7 +126,7 @@ def run_at(
     return out
 
 
-def _is_split(name: str, outer: int, length: int, width: int, threads: int) -> bool:
+def is_split(name: str, outer: int, length: int, width: int, threads: int) -> bool:
     """Whether threads share each row: the slabs, `width` bytes wide, are few, long and narrow."""
     return (
         outer < 2 * threads

@@ -31,9 +31,6 @@ def _most_threads() -> int:
     return min(cores, max(int(wanted), 1)) if wanted.isdecimal() else cores
 
 
-_MOST_THREADS = _most_threads()
-
-
 _current_core = (
     getattr(ctypes.PyDLL(None), "sched_getcpu", None) if sys.platform == "linux" else None
 )
@@ -50,8 +47,9 @@ class _Team:
     """A board and its workers, which serve one caller at a time and sleep when there is none."""
 
     def __init__(self) -> None:
+        self.most = _most_threads()
         self.busy = threading.Lock()
-        self.board = np.zeros(driver.board_words(_MOST_THREADS), np.int64)
+        self.board = np.zeros(driver.board_words(self.most), np.int64)
         self.address = self.board.ctypes.data
         self.workers: list[tuple[threading.Thread, SimpleQueue[None]]] = []
         self.asleep: set[int] = set()
@@ -81,13 +79,21 @@ class _Team:
 
 
 _team = _Team()
+
+
+def renew() -> None:
+    """Start again without workers, and with as many threads as the environment now allows."""
+    global _team
+    _team = _Team()
+
+
 if hasattr(os, "register_at_fork"):  # a child has none of its parent's threads
-    os.register_at_fork(after_in_child=lambda: _Team.__init__(_team))
+    os.register_at_fork(after_in_child=renew)
 
 
 def threads_for(size: int) -> int:
     """How many threads pay on `size` bytes."""
-    threads = min(size // _BYTES_PER_THREAD, _MOST_THREADS)
+    threads = min(size // _BYTES_PER_THREAD, _team.most)
     if threads > 1 and (torch := sys.modules.get("torch")):
         threads = min(threads, torch.get_num_threads())
     return threads
