@@ -21,7 +21,7 @@ from tightmax.ops.softmax import er, lse
 from tightmax.ops.softmax.lin import lin_planes
 from tightmax.ops.softmax.methods import SoftmaxMethod, relax
 from tightmax.ops.softmax.ranges import ScoreRanges
-from tightmax.visual.relaxation_plots import plot_bounds, plot_gaps
+from tightmax.visual.relaxation_plots import plot_bounds
 
 BASE = {"radius": 1, "mean": 0.8, "keys": 16}
 SWEEPS = {
@@ -30,6 +30,29 @@ SWEEPS = {
     "keys": [2, 4, 32, 128],
 }
 PANELS = [(side, output) for side in ("upper", "lower") for output in ("likely", "unlikely")]
+COLOURS = {
+    "shi": "#999999",
+    "lin": "#e69f00",
+    "er": "#0072b2",
+    "lse": "#009e73",
+    "lse1": "#009e73",
+    "lse2": "#56b4e9",
+    "centred": "#cc79a7",
+    "joint": "#d55e00",
+}
+
+
+def plot_gaps(axes, settings, gaps):
+    """Each bound's gap, relative to the interval's, against a setting such as the radius.
+
+    A name is a method, for its planes, or a method and " curve", which is drawn dashed.
+    """
+    for name, values in gaps.items():
+        method, _, curved = name.partition(" ")
+        axes.plot(settings, values, "--" if curved else "-", color=COLOURS.get(method), label=name)
+    axes.axhline(1, color="black", linewidth=0.8, label="interval, vertex")
+    axes.set(xscale="log", yscale="log")
+    return axes
 
 
 def table(header, rows):

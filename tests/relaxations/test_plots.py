@@ -4,7 +4,7 @@ import pytest
 from matplotlib.figure import Figure
 
 import tightmax as tm
-from tightmax.visual.relaxation_plots import plot_bounds, plot_gaps
+from tightmax.visual.relaxation_plots import plot_bounds
 
 
 @pytest.mark.parametrize(("method", "count"), [("interval", 3), ("er", 5), ("lse", 6)])
@@ -22,8 +22,3 @@ def test_bounds_lie_on_their_side_of_softmax(method, count):
 def test_a_picture_needs_two_scores():
     with pytest.raises(tm.InputError, match="two scores"):
         plot_bounds(Figure().subplots(), [0, 0, 0], [1, 1, 1])
-
-
-def test_curves_are_dashed():
-    axes = plot_gaps(Figure().subplots(), [0.1, 1], {"er": [0.2, 0.8], "er curve": [0.1, 0.6]})
-    assert [line.get_linestyle() for line in axes.lines[:2]] == ["-", "--"]

@@ -10,6 +10,7 @@ tensors, autograd          everything that needs torch
 kernels                    everything that needs numba
 """
 
+# ruff: noqa: F401 (these imports are the package's names)
 from tightmax.simplex.diagnostic import Saturation, saturation
 from tightmax.simplex.losses import (
     cross_entropy,
@@ -35,28 +36,3 @@ from tightmax.simplex.maps import (
     stablemax,
     taylor_softmax,
 )
-
-__all__ = [
-    "Saturation",
-    "cross_entropy",
-    "entmax",
-    "entmax_jvp",
-    "entmax_loss",
-    "g_softmax",
-    "g_softmax_loss",
-    "log_softmax",
-    "logsumexp",
-    "saturation",
-    "sigsoftmax",
-    "sigsoftmax_loss",
-    "softmax",
-    "softmax_jvp",
-    "sparsemax",
-    "sparsemax_loss",
-    "spherical_softmax",
-    "spherical_softmax_loss",
-    "stablemax",
-    "stablemax_loss",
-    "taylor_softmax",
-    "taylor_softmax_loss",
-]

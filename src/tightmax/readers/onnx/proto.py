@@ -6,8 +6,8 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-import onnx
 from google.protobuf.message import DecodeError
+from onnx import ModelProto, TensorProto, helper
 
 from tightmax.errors import InputError, UnsupportedError
 from tightmax.graph.builder.values import checked
@@ -18,26 +18,13 @@ from tightmax.readers.onnx.wire import has_more_fields
 # A protocol buffer of ONNX's schema.
 Message = Any
 
-# ONNX's number for each element type: its type in NumPy, and its typed field.
-_TYPES = {
-    1: ("<f4", "float_data"),
-    2: ("u1", "int32_data"),
-    3: ("i1", "int32_data"),
-    4: ("<u2", "int32_data"),
-    5: ("<i2", "int32_data"),
-    6: ("<i4", "int32_data"),
-    7: ("<i8", "int64_data"),
-    9: ("?", "int32_data"),
-    10: ("<f2", "int32_data"),
-    11: ("<f8", "double_data"),
-    12: ("<u4", "uint64_data"),
-    13: ("<u8", "uint64_data"),
-}
+# ONNX's numbers for the element types that NumPy has too, the complex ones aside.
+_TYPES = {*range(1, 14)} - {TensorProto.STRING}
 
 
 def parse_model(data: bytes, path: Path) -> Message:
     """The model in a file's content. `path` names it in messages."""
-    model = onnx.ModelProto()
+    model = ModelProto()
     if has_more_fields(data, model.DESCRIPTOR, MAX_FIELDS):
         raise InputError(
             f"{path}: it is not an ONNX model, or is over the limit of {MAX_FIELDS:,} fields"
@@ -115,14 +102,10 @@ def _read_external(tensor: Message, folder: Path, room: int) -> int:
 
 def dtype_of(code: int) -> np.dtype:
     if code not in _TYPES:
-        names = onnx.TensorProto.DataType
+        names = TensorProto.DataType
         name = names.Name(code).lower() if code in names.values() else code
         raise UnsupportedError(f"the element type {name} is not supported")
-    return np.dtype(_TYPES[code][0])
-
-
-def code_of(dtype: np.dtype) -> int:
-    return next(code for code in _TYPES if dtype_of(code) == dtype)
+    return helper.tensor_dtype_to_np_dtype(code)
 
 
 def array_of(message: Message) -> np.ndarray:
@@ -130,7 +113,7 @@ def array_of(message: Message) -> np.ndarray:
     if raw := message.raw_data:
         array = np.frombuffer(raw, dtype, len(raw) // dtype.itemsize).copy()
     else:
-        array = np.array(getattr(message, _TYPES[message.data_type][1]))
+        array = np.array(getattr(message, helper.tensor_dtype_to_field(message.data_type)))
         array = array.astype("<u2" if dtype == np.float16 else dtype).view(dtype)
     if array.size != math.prod(shape) or min(shape, default=0) < 0:
         raise InputError(f"it holds {array.size} values, but its shape is {list(shape)}")
@@ -139,18 +122,10 @@ def array_of(message: Message) -> np.ndarray:
 
 def attribute_of(message: Message) -> Any:
     match message.type:
-        case message.FLOAT:
-            return message.f
-        case message.INT:
-            return message.i
+        case message.FLOAT | message.INT | message.GRAPH | message.FLOATS | message.INTS:
+            return helper.get_attribute_value(message)
         case message.STRING:
             return message.s.decode()
         case message.TENSOR:
             return array_of(message.t)
-        case message.GRAPH:
-            return message.g
-        case message.FLOATS:
-            return list(message.floats)
-        case message.INTS:
-            return list(message.ints)
     raise UnsupportedError(f"the attribute {message.name!r} has a type that is not supported")

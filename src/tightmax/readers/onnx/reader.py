@@ -4,6 +4,7 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
+from onnx.helper import np_dtype_to_tensor_dtype
 
 from tightmax.core.graph import Shape
 from tightmax.core.settings import exact_subnormals
@@ -165,7 +166,7 @@ def _cut_at_embedding(
             embeddings = look_up(known, name)
             if embeddings.array is not None and embeddings.dtype.kind == "f":
                 entry = model.graph.input.add(name=name)
-                entry.type.tensor_type.elem_type = proto.code_of(embeddings.dtype)
+                entry.type.tensor_type.elem_type = np_dtype_to_tensor_dtype(embeddings.dtype)
                 # Its output now comes from outside, so the lookup's own goes unread.
                 node.output[0] = f"{name} (looked up)"
                 nodes.remove(node)

@@ -10,7 +10,6 @@ import onnxruntime
 
 from tightmax.errors import InputError
 from tightmax.readers.loaded import first_line
-from tightmax.readers.onnx import proto
 from tightmax.readers.onnx.proto import Message
 
 
@@ -83,7 +82,8 @@ class NodeRunner:
         alone.output.extend(name and f"y{i}" for i, name in enumerate(node.output))
         inputs = {name: x for name, x in zip(alone.input, arrays, strict=True) if x is not None}
         for name, x in inputs.items():
-            model.graph.input.add(name=name).type.tensor_type.elem_type = proto.code_of(x.dtype)
+            code = onnx.helper.np_dtype_to_tensor_dtype(x.dtype)
+            model.graph.input.add(name=name).type.tensor_type.elem_type = code
         for name in filter(None, alone.output):
             model.graph.output.add(name=name)
         key = model.SerializeToString()
