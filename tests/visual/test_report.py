@@ -9,9 +9,11 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
+import torch
 from PIL import Image
 from playwright.sync_api import expect
 from tiny_files import write_model, write_query
+from torch.overrides import TorchFunctionMode
 
 import tightmax as tm
 from tightmax.cli import main
@@ -21,7 +23,7 @@ from tightmax.tasks import demo, diagnosis
 from tightmax.tasks.certify import Certification, Item
 from tightmax.tasks.diagnosis import AttentionRange, Diagnosis, Origin, Slack
 from tightmax.tasks.radius import Radius
-from tightmax.tasks.samples import narrowed
+from tightmax.tasks.samples import telling_case
 
 HOSTILE = "<script>alert(1)</script><img src=x>"
 DIAGNOSED = ("Margins", "Where the slack went", "Certified attention")
@@ -71,9 +73,15 @@ def test_radius_reports_an_input_and_a_sentence(run, models):
     assert "“bad”" in text_of("out.html") and "<script" not in text_of("out.html")
 
 
-def test_the_answer_stands_if_the_diagnosis_fails(run, monkeypatch, capsys):
-    monkeypatch.setattr(diagnosis, "diagnose", lambda *_, **__: 1 / 0)
-    assert run(VERIFY.format("robust"))[1:] == ["Margins"]
+def test_the_answer_stands_if_the_diagnosis_fails(run, capsys):
+    class NoMemoryAfterTheFirstReport(TorchFunctionMode):
+        def __torch_function__(self, function, types, args=(), kwargs=None):
+            if os.path.exists("out.html") and any(map(torch.is_tensor, args)):
+                raise MemoryError
+            return function(*args, **kwargs or {})
+
+    with NoMemoryAfterTheFirstReport():
+        assert run(VERIFY.format("robust"))[1:] == ["Margins"]
     assert "warning: the report has no slack" in capsys.readouterr().err
 
 
@@ -91,8 +99,8 @@ def test_of_several_regions_the_telling_one_is_diagnosed(tmp_path):
     )
     spec = read_property(path)
     unknown = tm.Result(tm.Verdict.UNKNOWN, "", margins=(Margin("", 1, 2), Margin("", -1, 2)))
-    assert narrowed(spec, unknown).cases == spec.cases[1:]
-    assert narrowed(spec, replace(unknown, counterexample=np.ones(1))).cases == spec.cases[:1]
+    assert telling_case(spec, unknown).cases == spec.cases[1:]
+    assert telling_case(spec, replace(unknown, counterexample=np.ones(1))).cases == spec.cases[:1]
 
 
 def stated(page, words):

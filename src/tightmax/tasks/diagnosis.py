@@ -8,6 +8,9 @@ import torch
 
 from tightmax.core.sets import InputSet
 from tightmax.core.tensors import total
+from tightmax.core.display import Displayed
+from tightmax.core.sets import InputSet
+from tightmax.core.tensors import total
 from tightmax.core.options import Deadline
 from tightmax.core.regions import Ball, as_numbers, fitted
 from tightmax.core.settings import standard_settings
@@ -56,7 +59,7 @@ class Origin:
 
 
 @dataclass(frozen=True, eq=False)
-class Diagnosis:
+class Diagnosis(Displayed):
     """`slack` is for the hardest clause, before branching, at the input where its bound is least.
 
     Both tuples are empty if no pass finished in time. `origin` is None unless there is one region.
@@ -65,11 +68,6 @@ class Diagnosis:
     origin: Origin | None
     slack: tuple[Slack, ...] = ()
     attention: tuple[AttentionRange, ...] = ()
-
-    def _repr_html_(self) -> str:
-        from tightmax.visual.report import display
-
-        return display(self)
 
 
 @standard_settings()

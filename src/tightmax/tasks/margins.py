@@ -16,7 +16,7 @@ from torch import Tensor
 
 from tightmax.core.constant import Constant
 from tightmax.core.graph import Graph
-from tightmax.core.input_set import InputSet
+from tightmax.core.sets import InputSet
 from tightmax.core.options import Deadline
 from tightmax.core.properties import Inequality, Rivals
 from tightmax.core.rounding import LIBRARY_ULPS, TINY, round_down, round_up

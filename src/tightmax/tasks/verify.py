@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from tightmax.core import numbers
-from tightmax.core.casting import cast
+from tightmax.core.tensors import cast
 from tightmax.core.options import Deadline, Options, OutOfTime
 from tightmax.core.properties import Inequality, Rivals
 from tightmax.core.results import Margin, Result, Verdict

@@ -5,11 +5,11 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
+import onnx
 import onnxruntime
 
 from tightmax.errors import InputError
 from tightmax.readers.loaded import first_line
-from tightmax.readers.onnx import proto
 from tightmax.readers.onnx.proto import Message
 
 
@@ -52,8 +52,7 @@ class Session:
 
 class _Reference:
     def __init__(self, model: bytes) -> None:
-        import onnx
-        from onnx.reference import ReferenceEvaluator
+        from onnx.reference import ReferenceEvaluator  # slow, and seldom needed
 
         onnx.shape_inference.infer_shapes(model, check_type=True, strict_mode=True)
         self._evaluator = ReferenceEvaluator(onnx.load_from_string(model))
@@ -76,14 +75,15 @@ class NodeRunner:
         """An array for each input, with None for an omitted one, and likewise for each output."""
         if node.op_type in ("Div", "Mod"):
             _check_quotient(*arrays)
-        model = proto.schema().ModelProto(ir_version=10)
+        model = onnx.ModelProto(ir_version=10)
         model.opset_import.add(version=self._opset)
         alone = model.graph.node.add(op_type=node.op_type, attribute=attributes)
         alone.input.extend("" if x is None else f"x{i}" for i, x in enumerate(arrays))
         alone.output.extend(name and f"y{i}" for i, name in enumerate(node.output))
         inputs = {name: x for name, x in zip(alone.input, arrays, strict=True) if x is not None}
         for name, x in inputs.items():
-            model.graph.input.add(name=name).type.tensor_type.elem_type = proto.code_of(x.dtype)
+            code = onnx.helper.np_dtype_to_tensor_dtype(x.dtype)
+            model.graph.input.add(name=name).type.tensor_type.elem_type = code
         for name in filter(None, alone.output):
             model.graph.output.add(name=name)
         key = model.SerializeToString()
