@@ -23,6 +23,7 @@ _EXPORTS = {
     "tasks.bounds": "bounds",
     "tasks.verify": "verify",
     "tasks.radius": "certified_radius",
+    "tasks.diagnosis": "diagnose",
     "tasks.certify": "certify",
     "teaching.explain": "explain",
     "tasks.report": "report",

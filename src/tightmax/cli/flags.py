@@ -29,7 +29,12 @@ Attack = Annotated[bool, Option(help="Search for counterexamples.", rich_help_pa
 Branch = Annotated[bool, Option(help="Split what bounds leave open.", rich_help_panel=_METHOD)]
 Device = Annotated[str, Option(help="A torch device: cpu or cuda.", rich_help_panel=_METHOD)]
 Memory = Annotated[
-    float, Option(metavar="GB", help="Memory budget of each process.", rich_help_panel=_METHOD)
+    float | None,
+    Option(
+        metavar="GB",
+        help="Memory budget of each process. Default: 1.5 to 8, by the model and the machine.",
+        rich_help_panel=_METHOD,
+    ),
 ]
 Jobs = Annotated[
     int | None,

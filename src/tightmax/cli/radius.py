@@ -41,18 +41,16 @@ def radius(
         tuple[float, float] | None,
         typer.Option(metavar="LOW HIGH", help="The range that inputs stay in."),
     ] = None,
-    effort: Annotated[int, typer.Option(min=0, max=3, help="Of each bound.")] = 1,
+    effort: Annotated[int, typer.Option(min=0, max=3, help="Of the search at each radius.")] = 3,
     tolerance: Annotated[float, typer.Option(help="Relative precision of the search.")] = 0.02,
     timeout: Annotated[float, typer.Option(metavar="S", help="Seconds for each radius.")] = 300,
     report: flags.Report = None,
     json: flags.Json = False,
     softmax: flags.Softmax = Options.softmax,
     attack: flags.Attack = Options.attack,
+    branch: flags.Branch = Options.branch,
     device: flags.Device = Options.device,
-    memory: Annotated[
-        float | None,
-        typer.Option(metavar="GB", help="Memory budget. Default: 1.5 to 8, by the model's size."),
-    ] = None,
+    memory: flags.Memory = Options.memory,
 ) -> None:
     """Bracket how far each token's embedding, or one input, can move before the class changes."""
     if (sentence is None) == (data is None):
@@ -63,21 +61,21 @@ def radius(
         raise InputError("--output goes with an ONNX file")
     if norm not in (1, 2, math.inf):
         raise InputError(f"--norm must be 1, 2 or inf, not {norm:g}")
+    options = Options(softmax=softmax, attack=attack, branch=branch, device=device, memory=memory)
     settings: dict[str, Any] = {"norm": norm, "clip": clip, "effort": effort}
-    settings |= {"tolerance": tolerance, "timeout": timeout, "softmax": softmax, "attack": attack}
-    settings |= {"device": device, "memory": memory}
+    settings |= {"tolerance": tolerance, "timeout": timeout, **vars(options)}
     reporting.check(report, [Path(model), data])
     if data is None:
         found, net, radii = _of_sentence(model, sentence or "", word or [], settings, json)
     else:
         found, net, radii = _of_input(model, output, data, index, label_column, settings, json)
+    for note in dict.fromkeys(note for each, _ in radii.values() for note in each.notes):
+        say(f"warning: {note}")
     if json:
         print_json({"model": model, "norm": f"{norm:g}", **found})
     if report:
         facts = {"Model": model} | ({"Data": str(data)} if data else {"Sentence": sentence or ""})
         facts |= {"Label": str(found["label"])} if data else {"Class": found["class"]}
-        budget = memory or Options.memory
-        options = Options(softmax=softmax, attack=attack, device=device, memory=budget)
         reporting.write_radii(report, net, radii, facts, options)
 
 
@@ -151,5 +149,5 @@ def _cells(found: Radius) -> str:
 
 
 def _fields(found: Radius) -> dict[str, Any]:
-    names = "certified", "attacked", "passes", "seconds", "timed_out"
+    names = "certified", "attacked", "passes", "seconds", "timed_out", "notes"
     return {name: getattr(found, name) for name in names}

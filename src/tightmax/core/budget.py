@@ -3,7 +3,7 @@
 import contextlib
 import math
 from dataclasses import dataclass, field, replace
-from enum import IntEnum, unique
+from enum import IntEnum
 from typing import Any
 
 from torch.overrides import TorchFunctionMode
@@ -25,16 +25,15 @@ TRIFLE = 0.03 * GIGABYTE
 STEP_WORK = 2**33
 
 
-@unique
 class Use(IntEnum):
     """The bytes of the budget that one number takes, with its scratch copies."""
 
     GENERATORS = 24
     ATTACK = 50
     DOMAINS = 64
+    UNITS = 64
     MATRICES = 96
     BACKWARD = 100
-    UNITS = 160
 
 
 @dataclass(frozen=True)
@@ -88,6 +87,17 @@ class Budget:
         """How many vectors to take through a graph at once: at least one, and at most a step."""
         quick = min(4 * PIECE / graph.size.entries, STEP_WORK / graph.size.work) / region_count()
         return max(1, min(self.count(use, graph.size.entries), int(quick)))
+
+    def regions(self, graph: Graph) -> int:
+        """How many to bound at once. Only a small graph gains from it."""
+        return max(
+            1,
+            min(
+                self.count(Use.GENERATORS, 32 * graph.size.entries),
+                PIECE // 2 // graph.size.entries,
+                256,
+            ),
+        )
 
     def allows(self, use: Use, amount: float) -> bool:
         """Whether that many numbers fit. If not, the caller loosens its bound, which is noted."""

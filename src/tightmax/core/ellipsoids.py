@@ -10,8 +10,8 @@ import torch
 from torch import Tensor
 
 from tightmax.core.batching import agreed, anywhere
-from tightmax.core.tensors import PIECE, by_pieces, pieces
 from tightmax.core.rounding import FLOOR, LIBRARY_ULPS, TINY, gamma, inflate, length
+from tightmax.core.tensors import PIECE, by_pieces, pieces
 
 # Multiplications for the pairs of one `largest_dot` that get a bound of their own.
 _PAIR_WORK = 2**32
@@ -144,7 +144,9 @@ def largest_dot(left: Tensor, right: Tensor) -> Tensor:
     if count >= lengths.shape[-1]:
         found = paired(left)
     else:
-        found = largest_singular_value(left)[..., None] * largest_singular_value(right)[..., None, :]
+        found = (
+            largest_singular_value(left)[..., None] * largest_singular_value(right)[..., None, :]
+        )
         if count:
             top = lengths.topk(count).indices[..., None]
             tight = paired(left.take_along_dim(top[..., None], -3))

@@ -9,9 +9,9 @@ import torch
 from torch import Tensor
 
 from tightmax.core.graph import Shape
-from tightmax.core.sets import BallSet, BoxSet, InputSet
 from tightmax.core.interval import Interval
 from tightmax.core.rounding import round_down, round_up
+from tightmax.core.sets import BallSet, BoxSet, InputSet
 from tightmax.core.settings import exact_subnormals
 from tightmax.core.tensors import replaced
 from tightmax.errors import InputError

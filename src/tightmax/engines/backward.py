@@ -10,11 +10,10 @@ from torch import Tensor
 
 from tightmax.core.budget import Budget, Use
 from tightmax.core.graph import Graph
+from tightmax.core.interval import Interval
+from tightmax.core.rounding import FLOOR, TINY, gamma
 from tightmax.core.sets import InputSet
 from tightmax.core.tensors import contract
-from tightmax.core.interval import Interval
-from tightmax.core.options import Options
-from tightmax.core.rounding import FLOOR, TINY, gamma
 from tightmax.ops import LinearOp
 from tightmax.ops.nonlinear import Planes, Relaxation
 
@@ -80,7 +79,10 @@ class Enclosure:
 
     def rows_within(self, budget: Budget) -> int:
         """How many rows of weights to carry back at once."""
-        return min(budget.passes(Use.BACKWARD, self.graph), budget.count(Use.BACKWARD, self.entries)) or 1
+        return (
+            min(budget.passes(Use.BACKWARD, self.graph), budget.count(Use.BACKWARD, self.entries))
+            or 1
+        )
 
 
 @dataclass

@@ -53,7 +53,9 @@ def bound(
     `earlier` holds on this region or a larger one. When time runs out, the best so far comes back.
     """
     endless = region.centre.new_full(graph.output_shape, math.inf)
-    found = Bound(earlier.outputs, earlier.ranges) if earlier else Bound(Interval(-endless, endless))
+    found = (
+        Bound(earlier.outputs, earlier.ranges) if earlier else Bound(Interval(-endless, endless))
+    )
     try:
         if earlier is None:
             with contextlib.suppress(Undefined):

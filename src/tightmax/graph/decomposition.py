@@ -1,4 +1,4 @@
-"""The same graph, with products, softmax and normalisation spelt out in functions of one variable.
+"""The same graph, with products, softmax and normalisation made of functions of one variable.
 
 Its bounds start out looser than those of the whole operators. But every nonlinear step is then a
 unit that can be split and that later units read, so branching closes any gap in the end.
@@ -12,11 +12,10 @@ import torch
 from torch import Tensor
 
 from tightmax import ops
-from tightmax.core.tensors import cast
 from tightmax.core.constant import Constant
 from tightmax.core.graph import Graph, Node
 from tightmax.core.interval import Interval
-from tightmax.engines.backward import Enclosure
+from tightmax.core.tensors import cast
 from tightmax.graph.extension import Extension, exact
 from tightmax.ops.elementwise import Elementwise
 
@@ -24,17 +23,18 @@ from tightmax.ops.elementwise import Elementwise
 MAX_NEW_UNITS = 600
 
 
-def decomposed(enclosure: Enclosure) -> tuple[Graph, tuple[Interval, ...]] | None:
+def decomposed(
+    graph: Graph, ranges: tuple[Interval, ...]
+) -> tuple[Graph, tuple[Interval, ...]] | None:
     """The graph and a range for each of its values. None if it is the same, or too large."""
-    graph = enclosure.graph
     if not 0 < sum(_new_units(graph, node) for node in graph.nodes) <= MAX_NEW_UNITS:
         return None
     built, places = _Decomposer(graph.input_shape), [0]
     for node in graph.nodes:
-        boxes = [cast(enclosure.boxes[source], None, "cpu") for source in node.inputs]
+        boxes = [cast(ranges[source], None, "cpu") for source in node.inputs]
         places.append(built.decompose(node, [places[source] for source in node.inputs], boxes))
-    known = dict(zip(places, enclosure.boxes, strict=True))
-    centre = enclosure.region.centre
+    known = dict(zip(places, ranges, strict=True))
+    centre = ranges[0].lower
     return cast(built.graph, None, str(centre.device)), built.known(known, centre)
 
 

@@ -6,12 +6,12 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from tightmax.core.row_balls import RowBalls
-from tightmax.core.ellipsoids import largest_singular_value
-from tightmax.core.tensors import PIECE, by_pieces
 from tightmax.core.constant import Constant
+from tightmax.core.ellipsoids import largest_singular_value
 from tightmax.core.graph import Shape
 from tightmax.core.rounding import gamma, inflate, length
+from tightmax.core.row_balls import RowBalls
+from tightmax.core.tensors import PIECE, by_pieces
 from tightmax.ops.base import LinearOp
 
 

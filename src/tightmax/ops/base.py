@@ -6,9 +6,9 @@ from typing import ClassVar
 import torch
 from torch import Tensor
 
-from tightmax.core.row_balls import RowBalls
 from tightmax.core.interval import Interval
 from tightmax.core.rounding import TINY, inflate
+from tightmax.core.row_balls import RowBalls
 
 
 class Op(ABC):

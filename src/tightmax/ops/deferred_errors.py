@@ -13,9 +13,9 @@ from torch import Tensor
 from tightmax.core import ellipsoids
 from tightmax.core.batching import agreed
 from tightmax.core.constant import Constant
+from tightmax.core.graph import Operator
 from tightmax.core.rounding import FLOOR, TINY, gamma, inflate, length
 from tightmax.ops.affine import Scale
-from tightmax.ops.base import Op
 from tightmax.ops.curves import Curve
 from tightmax.ops.nonlinear import Linearisation, Ranges
 from tightmax.ops.parabolas import Parabola
@@ -45,7 +45,7 @@ def by_band(inputs: Sequence[Ranges], band: Linearisation, matrix: Tensor) -> De
 
 
 def by_parabolas(
-    op: Op, x: Ranges, ball: Spread, loose: Tensor, band: Linearisation, matrix: Tensor
+    op: Operator, x: Ranges, ball: Spread, loose: Tensor, band: Linearisation, matrix: Tensor
 ) -> DeferredError | None:
     """None if the `band` would be as tight. `δ` lies in `ball`, to within `loose`.
 

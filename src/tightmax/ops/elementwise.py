@@ -6,18 +6,21 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from tightmax.core.budget import Budget, Use
-from tightmax.core.batching import agreed, anywhere
-from tightmax.ops.spreads import AnySpread, DiagonalSpread, Spread
-from tightmax.ops.tangents import Chain, LeftProduct, RankOne, RowMatrices, identity_for
-from tightmax.ops.nonlinear import affords_matrices
+from tightmax.core.budget import Budget
 from tightmax.core.constant import Constant
-from tightmax.core.tensors import total
 from tightmax.core.interval import Interval
 from tightmax.core.options import Options
 from tightmax.core.rounding import TINY, gamma, term_size
+from tightmax.core.tensors import total
 from tightmax.ops.affine import Scale
-from tightmax.ops.nonlinear import Linearisation, NonlinearOp, Planes, Ranges, Relaxation, Relaxed
+from tightmax.ops.nonlinear import (
+    Linearisation,
+    NonlinearOp,
+    Planes,
+    Ranges,
+    Relaxation,
+    Relaxed,
+)
 
 
 @dataclass(frozen=True, eq=False)

@@ -5,9 +5,9 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from tightmax.core.row_balls import RowBalls, length_of_runs
 from tightmax.core.graph import Shape
 from tightmax.core.rounding import gamma, inflate
+from tightmax.core.row_balls import RowBalls, length_of_runs
 from tightmax.ops.base import LinearOp
 
 

@@ -12,13 +12,13 @@ from typing import Protocol
 import torch
 from torch import Tensor
 
-from tightmax.ops.spreads import AnySpread
 from tightmax.core.budget import Budget, Use
-from tightmax.core.tensors import contract, total
 from tightmax.core.interval import Interval
 from tightmax.core.options import Options
-from tightmax.core.rounding import TINY, gamma, inflate, length, underflow
+from tightmax.core.rounding import TINY, gamma, inflate, underflow
+from tightmax.core.tensors import contract
 from tightmax.ops.base import LinearOp, Op
+from tightmax.ops.spreads import AnySpread
 
 
 class Ranges(Protocol):

@@ -6,16 +6,22 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from tightmax.core.budget import Budget, Use
-from tightmax.core.batching import agreed, anywhere
-from tightmax.ops.spreads import AnySpread, DiagonalSpread, Spread
-from tightmax.ops.tangents import Chain, LeftProduct, RankOne, RowMatrices, identity_for
-from tightmax.ops.nonlinear import affords_matrices
 from tightmax.core import ellipsoids, rounding
+from tightmax.core.batching import agreed
+from tightmax.core.budget import Budget
 from tightmax.core.interval import Interval
 from tightmax.core.options import Options
 from tightmax.core.rounding import gamma, inflate, round_down, round_up
-from tightmax.ops.nonlinear import Linearisation, NonlinearOp, Ranges, Relaxed, reach
+from tightmax.ops.nonlinear import (
+    Linearisation,
+    NonlinearOp,
+    Ranges,
+    Relaxed,
+    affords_matrices,
+    reach,
+)
+from tightmax.ops.spreads import AnySpread, DiagonalSpread, Spread
+from tightmax.ops.tangents import RankOne, RowMatrices, identity_for
 
 # The ellipsoid is cut into this many slices across the centre's direction.
 SLICES = 48
@@ -195,7 +201,9 @@ class Normalize(NonlinearOp):
             rest = DiagonalSpread(radius.expand_as(x.centre), 2)
         else:
             bulge = ((polar - equatorial) * cut.lean)[..., None]
-            factor = torch.addcmul(equatorial[..., None] * cut.across, bulge, cut.axis[..., None, :])
+            factor = torch.addcmul(
+                equatorial[..., None] * cut.across, bulge, cut.axis[..., None, :]
+            )
             ball = whole * identity_for(x.centre)
             rest = Spread.of_ellipsoids(torch.where(near[..., None], factor, ball))
         centre, scale, slope, unit, error, wobble = (

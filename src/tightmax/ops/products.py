@@ -5,17 +5,14 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
-from tightmax.core.budget import Budget, Use
-from tightmax.core.batching import agreed, anywhere
-from tightmax.ops.spreads import AnySpread, DiagonalSpread, Spread
-from tightmax.ops.tangents import Chain, LeftProduct, RankOne, RowMatrices, identity_for
-from tightmax.ops.nonlinear import affords_matrices
 from tightmax.core import ellipsoids
+from tightmax.core.batching import agreed
+from tightmax.core.budget import Budget, Use
 from tightmax.core.constant import Constant
-from tightmax.core.tensors import contract, total
 from tightmax.core.interval import Interval
 from tightmax.core.options import Options
 from tightmax.core.rounding import TINY, gamma, inflate, length, round_down, round_up
+from tightmax.core.tensors import contract, total
 from tightmax.ops.affine import Dense, Scale
 from tightmax.ops.curves import Square
 from tightmax.ops.nonlinear import (
@@ -26,9 +23,12 @@ from tightmax.ops.nonlinear import (
     Relaxation,
     Relaxed,
     Terms,
+    affords_matrices,
     reach,
     unit_rows,
 )
+from tightmax.ops.spreads import AnySpread, DiagonalSpread, Spread
+from tightmax.ops.tangents import LeftProduct, RowMatrices
 
 
 def _place(ranges: Ranges, middle: Tensor, radius: Tensor) -> Tensor:
@@ -290,7 +290,7 @@ def _mixed_rows(x: Ranges, y: Ranges, budget: Budget) -> tuple[AnySpread, Mixtur
         return DiagonalSpread(radii.expand(*radii.shape[:-1], width), 2), None
     factors = y.ellipsoid()
     spread = Spread.of_ellipsoids(ellipsoids.weighted_sum(reach(x), factors))
-    fits = budget.allows(Use.DOMAINS, x.centre.numel() * width)
+    fits = budget.allows(Use.GENERATORS, 2 * x.centre.numel() * width)
     return spread, _mixture(x, y, factors) if fits else None
 
 

@@ -9,8 +9,8 @@ from torch import Tensor
 
 from tightmax import ops
 from tightmax.core.graph import Graph, Network
-from tightmax.core.sets import InputSet
 from tightmax.core.options import Deadline
+from tightmax.core.sets import InputSet
 from tightmax.core.settings import exact_subnormals
 from tightmax.errors import UnsupportedError
 from tightmax.graph.extension import pieces

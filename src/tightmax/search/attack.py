@@ -5,12 +5,10 @@ import math
 import torch
 from torch import Tensor
 
-from tightmax.core.tensors import cast
+from tightmax.core.budget import Budget, Use
 from tightmax.core.sets import InputSet
-from tightmax.core.options import Deadline
-from tightmax.search.problem import Progress
-
-MOST_POINTS = 256
+from tightmax.core.tensors import cast
+from tightmax.search.problem import MOST_POINTS, Progress
 
 
 def random_points(region: InputSet, count: int, generator: torch.Generator) -> Tensor:
@@ -21,47 +19,35 @@ def random_points(region: InputSet, count: int, generator: torch.Generator) -> T
     return region.project(lower.lerp(upper, share))
 
 
-def attack(
-    progress: Progress,
-    starts: int,
-    steps: int,
-    deadline: Deadline,
-    seed: int = 0,
-    room: int = MOST_POINTS,
-) -> None:
+def attack(progress: Progress, starts: int, steps: int, budget: Budget, seed: int = 0) -> None:
     """Descend on each open clause from its worst point so far, and from `starts − 1` others.
 
-    At most `room` points move at once, and the clauses that are nearest to holding come first.
+    If not all of those fit, the clauses that are nearest to holding come first.
     """
-    region, room = cast(progress.problem.region, torch.float32), max(1, min(room, MOST_POINTS))
-    clauses = sorted(progress.open, key=lambda clause: float(progress.attacked[clause]))[:room]
-    if not clauses:
+    region = cast(progress.problem.region, torch.float32)
+    room = min(budget.passes(Use.ATTACK, progress.problem.graph), MOST_POINTS if steps else 1)
+    clauses = progress.members.new_tensor(progress.open)
+    clauses = clauses[progress.attacked[clauses].argsort(stable=True)[:room]]
+    if not len(clauses) or budget.deadline.remaining <= 0:
         return
-    targets = torch.tensor(clauses, device=progress.worst.device).repeat(starts)[:room]
-    generator = torch.Generator().manual_seed(seed)
-    others = random_points(region, len(targets) - len(clauses), generator)
-    points = torch.cat([progress.worst[clauses].float(), others])
+    targets = clauses.repeat(starts)[:room]
+    others = random_points(region, len(targets) - len(clauses), torch.Generator().manual_seed(seed))
+    points = torch.cat([progress.worst(clauses).float(), others])
     heading = torch.zeros_like(points)
     for step in range(steps + 1):
-        with torch.enable_grad():
+        with torch.set_grad_enabled(step < steps):
             margins = progress.margins(points.requires_grad_())
             loss = margins.gather(1, targets[:, None]).sum()
         progress.try_points(points.detach(), margins.detach())
-        if step == steps or deadline.remaining <= 0:
+        if step == steps or budget.deadline.remaining <= 0:
             return
         gradient = torch.autograd.grad(loss, points)[0].nan_to_num(0.0, 0.0, 0.0)
         heading = heading / 2 + _unit(gradient)
         # Steps shrink from across the region to a hundredth of it.
         length = 0.01 + (1 + math.cos(math.pi * step / steps)) ** 2 / 4
-        points = region.project(points.detach() - length * _direction(region, heading))
+        points = region.project(points.detach() - length * region.steepest(heading))
 
 
 def _unit(batch: Tensor) -> Tensor:
     size = batch.abs().reshape(len(batch), -1).amax(1).reshape(-1, *[1] * (batch.dim() - 1))
     return batch / torch.where(size > 0, size, 1.0)
-
-
-def _direction(region: InputSet, slope: Tensor) -> Tensor:
-    if region.balls is None:
-        return slope.sign() * (region.inner.upper - region.inner.lower) / 2
-    return region.balls.steepest(slope) * region.balls.radius

@@ -5,6 +5,8 @@ import math
 import torch
 from torch import Tensor
 
+from tightmax.core.budget import Budget, Use
+
 # What is stored about a batch of domains: tensors with one leading axis.
 Domains = tuple[Tensor, ...]
 
@@ -25,8 +27,8 @@ class Frontier:
     it opens them. Any that still do not fit are given up, and their bounds stay in `bound`.
     """
 
-    def __init__(self, budget_bytes: float) -> None:
-        self.budget = budget_bytes
+    def __init__(self, budget: Budget) -> None:
+        self.budget = budget.at("of the branching")
         self.dropped = math.inf  # the least bound of the domains that have left for good
         self.size = 0
         self._pushes = self._capacity = 0
@@ -51,7 +53,9 @@ class Frontier:
         left = ~(bounds > goal)
         self._pushes += 1
         parts = select((bounds, torch.full_like(bounds, self._pushes), *domains), left)
-        self._capacity = int(self.budget / 2 / sum(p[0].nbytes for p in (bounds, bounds, *domains)))
+        each = sum(part[0].nbytes for part in (bounds, bounds, *domains)) / 8
+        self._capacity = self.budget.count(Use.DOMAINS, each)
+        self.budget.allows(Use.DOMAINS, each * (self.size + len(parts[0])))
         count = max(0, min(len(parts[0]), self._capacity - self.size))
         self.drop(torch.cat([bounds[~left], parts[0][count:]]))
         if not self._store or self.size + count > len(self._store[0]):

@@ -6,29 +6,27 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
-from tightmax.core.sets import InputSet
+from tightmax.core.batching import for_each
+from tightmax.core.budget import Budget, Use
 from tightmax.core.interval import Interval
 from tightmax.core.options import Deadline, Options
 from tightmax.core.rounding import TINY, gamma, round_down, round_up, term_size
+from tightmax.core.sets import BoxSet, InputSet
 from tightmax.engines.backward import Enclosure, Record, Transposed, lower_plane
-from tightmax.engines.forward.independent_parts import Lanes
-from tightmax.engines.forward.propagation import Effort, enclose
+from tightmax.engines.forward.propagation import enclose
+from tightmax.engines.plan import EFFORTS
 from tightmax.ops.elementwise import Elementwise
 from tightmax.ops.nonlinear import unit_rows
 from tightmax.search.frontier import Frontier, select
-from tightmax.search.problem import Progress
+from tightmax.search.problem import MOST_POINTS, Progress
 
 MAX_FREE_INPUTS = 16
-# The work of one batch, and the most for one box of a batch: rows times entries.
-BATCH, MAX_BATCHED_WORK = 2**23, 2**22
-
-
-def free_entries(region: InputSet) -> Tensor:
-    return (region.inner.lower < region.inner.upper).flatten().nonzero()[:, 0]
+# The work of one batch: rows times entries.
+BATCH = 2**23
 
 
 def suits(region: InputSet) -> bool:
-    return region.balls is None and 0 < len(free_entries(region)) <= MAX_FREE_INPUTS
+    return 0 < len(region.splittable) <= MAX_FREE_INPUTS
 
 
 @dataclass(frozen=True)
@@ -48,20 +46,23 @@ class _Planes:
 class _Boxes:
     """Bounds on parts of the region, given as ranges (D, F) of its free entries."""
 
-    def __init__(self, root: Enclosure, options: Options, deadline: Deadline) -> None:
-        self.root, self.options, self.deadline = root, options, deadline
-        self.free = free_entries(root.region)
+    def __init__(self, root: Enclosure, rows: Tensor, options: Options, budget: Budget) -> None:
+        self.root, self.rows, self.options, self.budget = root, rows, options, budget
+        self.free, self.weights = root.region.splittable, unit_rows(rows, root.boxes[-1].lower)
         whole, nodes = root.region.box, root.graph.nodes
         self._fixed = torch.ones_like(whole.lower).flatten().index_fill(0, self.free, 0)
-        self._lanes = Lanes.of(root.graph, self.free.device)
         curved = [v for v, r in enumerate(root.relaxations, 1) if not isinstance(r, Transposed)]
-        widest = max((root.boxes[v].lower.numel() for v in curved), default=1)
-        # Lines can be drawn for many boxes at once. Otherwise each box gets its own forward pass,
-        # which is also the cheaper way through wide layers.
-        self.batched = all(isinstance(nodes[v - 1].op, Elementwise) for v in curved)
-        self.batched &= widest * root.entries <= MAX_BATCHED_WORK
-        self.layers = curved if self.batched else []
-        self.batch = max(2, min(BATCH // (widest * root.entries), 256)) if self.batched else 1
+        work = root.entries * max([len(rows), *(root.boxes[v].lower.numel() for v in curved)])
+        room = min(BATCH, budget.count(Use.ATTACK, 1))
+        # Lines alone are the cheapest bound. Otherwise each box gets a forward pass, which is also
+        # the cheaper way through wide layers.
+        self.by_lines = 2 * work <= room and all(
+            isinstance(nodes[v - 1].op, Elementwise) for v in curved
+        )
+        self.layers = curved if self.by_lines else []
+        self.batch = (
+            min(room // work, 256) if self.by_lines else max(1, budget.regions(root.graph) // 8)
+        )
 
     def start(self) -> tuple[Tensor, ...]:
         """The ends of the whole box, and then those of each layer's argument."""
@@ -90,11 +91,8 @@ class _Boxes:
         """The output's planes, the slack (R, D, F) that each entry causes, and narrower `ends`."""
         graph, relaxations = self.root.graph, list(self.root.relaxations)
         output = len(graph.nodes)
-        eye = torch.eye(graph.output_shape[0], dtype=torch.float64, device=self.free.device)
-        if not self.batched:
-            found = [self._alone(*pair, eye) for pair in zip(boxes.lower, boxes.upper, strict=True)]
-            slope = torch.cat([plane.slope for plane in found], 1)
-            offset = torch.cat([plane.offset for plane in found], 1)
+        if not self.by_lines:
+            slope, offset = self._by_forward_passes(boxes)
             whole = self.start()
             width = boxes.upper - boxes.lower
             shares = width / (whole[1] - whole[0] + TINY)
@@ -105,13 +103,15 @@ class _Boxes:
                 [],
             )
         width, count = boxes.upper - boxes.lower, len(boxes.lower)
-        narrowed, causes = [], {}
+        new_ends, causes = [], {}
         for value, lower, upper in zip(self.layers, ends[::2], ends[1::2], strict=True):
-            self.deadline.check()
+            self.budget.deadline.check()
             node = graph.nodes[value - 1]
             assert isinstance(node.op, Elementwise)
             enclosure = replace(self.root, relaxations=tuple(relaxations))
-            known, chosen, slopes = self._narrowed(enclosure, value, Interval(lower, upper), boxes)
+            known, chosen, slopes = self._layer_ranges(
+                enclosure, value, Interval(lower, upper), boxes
+            )
             lines = relaxations[value - 1] = node.op.lines(known, lower[0].numel())
             spans = slopes * width
             spans = spans / (spans.sum(-1, keepdim=True) + TINY)
@@ -119,8 +119,8 @@ class _Boxes:
                 chosen,
                 spans * lines.gap(known).reshape(count, -1).gather(1, chosen).T[..., None],
             )
-            narrowed += [known.lower, known.upper]
-        record, rows = Record(), eye[:, None].expand(-1, len(width), -1)
+            new_ends += [known.lower, known.upper]
+        record, rows = Record(), self.weights[:, None].expand(-1, len(width), -1)
         planes = self.planes(
             replace(self.root, relaxations=tuple(relaxations)), output, rows, record
         )
@@ -129,9 +129,9 @@ class _Boxes:
             weights = record.weights[value].reshape(*rows.shape[:2], -1).abs()
             weights = weights.gather(2, chosen.expand(len(rows), -1, -1))
             slack = slack + torch.einsum("rdk,kdf->rdf", weights, spans)
-        return planes, slack, narrowed
+        return planes, slack, new_ends
 
-    def _narrowed(
+    def _layer_ranges(
         self, enclosure: Enclosure, value: int, known: Interval, boxes: Interval
     ) -> tuple[Interval, Tensor, Tensor]:
         """New ranges for the loosest entries of a layer; which those are (D, k); their slopes."""
@@ -150,38 +150,45 @@ class _Boxes:
         found = Interval(lower.reshape(known.lower.shape), upper.reshape(known.lower.shape))
         return found, chosen, planes.slope.abs().unflatten(0, (2, -1)).sum(0)
 
-    def _alone(self, lower: Tensor, upper: Tensor, eye: Tensor) -> _Planes:
+    def _by_forward_passes(self, boxes: Interval) -> tuple[Tensor, Tensor]:
         root, whole = self.root, self.root.region.box
-        box = Interval(
-            self.inputs(lower[None], whole.lower)[0], self.inputs(upper[None], whole.upper)[0]
-        )
-        region = InputSet(box, box)
-        own = enclose(
-            root.graph, region, self.options, Effort(), self.deadline, self._lanes, root.boxes
-        )
-        planes = self.planes(own, len(root.graph.nodes), eye[:, None])
-        flat = own.boxes[-1].lower[:, None]
-        sloped = planes.least(Interval(lower, upper)) >= flat
-        return _Planes(
-            torch.where(sloped[..., None], planes.slope, 0.0),
-            torch.where(sloped, planes.offset, flat),
-        )
+
+        def planes(ends: tuple[Tensor, Tensor]) -> tuple[Tensor, Tensor]:
+            lower, upper = ends[0][None], ends[1][None]
+            box = Interval(self.inputs(lower, whole.lower)[0], self.inputs(upper, whole.upper)[0])
+            region = BoxSet(box, box)
+            own = enclose(EFFORTS[1], root.graph, region, self.options, self.budget, root.boxes)
+            found = self.planes(own, len(root.graph.nodes), self.weights[:, None])
+            flat = own.boxes[-1].lower[self.rows, None]
+            sloped = found.least(Interval(lower, upper)) >= flat
+            return found.slope.where(sloped[..., None], 0.0)[:, 0], found.offset.where(
+                sloped, flat
+            )[:, 0]
+
+        items = list(zip(boxes.lower, boxes.upper, strict=True))
+        slope = self.weights.new_empty(len(items), len(self.weights), len(self.free))
+        offset = slope.new_empty(slope.shape[:2])
+        for places, found in for_each(planes, items, self.budget.regions(root.graph)):
+            slope[places], offset[places] = found
+        return slope.movedim(0, 1), offset.T
 
 
 class InputSplitting:
-    """One search for all the clauses that are open when it starts. It can pause and go on."""
+    """One search for the hardest open clauses, as many as fit. It can pause and go on."""
 
     def __init__(
-        self, root: Enclosure, progress: Progress, options: Options, deadline: Deadline
+        self, root: Enclosure, progress: Progress, options: Options, budget: Budget
     ) -> None:
-        self.progress, self.options, self.clauses = progress, options, progress.open
-        self.parts = _Boxes(root, options, deadline)
-        self.frontier = Frontier(options.memory * 1e9 / 4)
+        most = max(1, min(root.rows_within(budget), MOST_POINTS) // progress.members.shape[1])
+        self.progress, self.options, self.clauses = progress, options, progress.open[:most]
+        rows, self.members = progress.members[self.clauses].unique(return_inverse=True)
+        self.parts = _Boxes(root, rows, options, budget)
+        self.frontier = Frontier(budget)
         self.started = False
 
     @property
     def goal(self) -> float:
-        return max(map(self.progress.goal, self.clauses))
+        return float(self.progress.goals[self.clauses].max())
 
     def run(self, pause: Deadline) -> None:
         """Raise the clauses' bounds until they pass their goals. After an error it cannot go on."""
@@ -201,7 +208,7 @@ class InputSplitting:
     def _visit(self, boxes: Interval, ends: list[Tensor], inherited: Tensor) -> None:
         """Bound the boxes, and queue what is left of them with the entry to split next."""
         progress, frontier, goal = self.progress, self.frontier, self.goal
-        members, region = progress.members[self.clauses], self.parts.root.region
+        members, region = self.members, self.parts.root.region
         planes, slack, ends = self.parts.bound(boxes, ends)
         each, place = planes.least(boxes)[members].max(1)
         bounds, worst = each.min(0)
@@ -211,7 +218,8 @@ class InputSplitting:
         if self.options.attack:
             corners = torch.where(planes.slope[row, columns] > 0, boxes.lower, boxes.upper)
             points = self.parts.inputs(torch.cat([corners, boxes.midpoint]), region.inner.lower)
-            progress.try_points(region.project(points))
+            for piece in points.split(self.parts.budget.passes(Use.ATTACK, progress.problem.graph)):
+                progress.try_points(region.project(piece))
 
         level = goal + 1e-9 * (1 + abs(goal))
         left = _clipped(_Planes(planes.slope[members], planes.offset[members]), boxes, level)

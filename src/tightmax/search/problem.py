@@ -2,20 +2,22 @@
 
 import math
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass
+from functools import cached_property
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from tightmax.core.tensors import cast
 from tightmax.core.graph import Graph
-from tightmax.core.sets import InputSet
 from tightmax.core.interval import Interval
+from tightmax.core.sets import InputSet
+from tightmax.core.tensors import PIECE, cast
 from tightmax.engines.backward import Enclosure
 
 # A float32 margin this far above zero may still be a violation on the original model.
 NEARLY = 1e-5
+MOST_POINTS = 256
 
 
 @dataclass(frozen=True)
@@ -28,71 +30,76 @@ class Witness:
 
 @dataclass(frozen=True, eq=False)
 class Problem:
-    """Show that on all of `region`, each clause has a row of `graph`'s output above zero.
+    """Show that on all of `region`, each clause has a row of `graph`'s output above its goal.
 
     The output is a vector, and a clause is a tuple of its rows. A clause's margin at an input is
-    its largest row. `replay` tries an input on the original model. With `enough`, the aim is to
-    bracket each clause's least margin: it maps an attack's margin to the bound that would do.
+    its largest row.
+
+    Attributes:
+        replay: Tries an input on the original model. A witness ends the search.
+        goal: From the least margins that attacks reached, to the bounds that would be close enough.
+            Without it the goal is zero, and settling only some of the clauses is worth nothing.
+        known: A range that holds each value of the graph.
     """
 
     graph: Graph
     region: InputSet
     clauses: tuple[tuple[int, ...], ...]
-    replay: Callable[[Tensor], Witness | None] = lambda point: None
-    enough: Callable[[float], float] | None = None
-    known: tuple[Interval, ...] | None = None  # a range that holds each value of the graph
+    replay: Callable[[Tensor], Witness | None] | None = None
+    goal: Callable[[Tensor], Tensor] | None = None
+    known: tuple[Interval, ...] | None = None
 
-    @property
-    def entries(self) -> int:
-        return sum(math.prod(self.graph.shape_of(v)) for v in range(len(self.graph.nodes) + 1))
+    @cached_property
+    def members(self) -> Tensor:
+        """The clauses as (clauses, most rows). Short ones repeat a row."""
+        longest = max(map(len, self.clauses))
+        padded = np.array([rows + rows[:1] * (longest - len(rows)) for rows in self.clauses])
+        return torch.as_tensor(padded, device=self.region.centre.device)
 
 
 class Refuted(Exception):
     """Ends the search: `Progress.witness` is set."""
 
 
-@dataclass
 class Progress:
-    """Each clause's least margin is between `certified` and `attacked`, which `worst` attains.
+    """Each clause's least margin is between `certified` and `attacked`.
 
-    It is updated in place, so that it still stands when time runs out.
+    `points` are the worst inputs of the clauses that are nearest to holding, the nearest first, and
+    `attacked` is the least margin at any of them. All this still stands when time runs out.
     """
 
-    problem: Problem
-    witness: Witness | None = None
-    enclosure: Enclosure | None = None  # the tightest so far
-    domains: int = 0
-    timed_out: bool = False
-    obstacle: str = ""  # why the search could not go on, if not for lack of time
-    certified: list[float] = field(init=False)
-    attacked: Tensor = field(init=False)
-    worst: Tensor = field(init=False)
-    rough: Graph = field(init=False)
-    members: Tensor = field(init=False)  # (clauses, most rows); short clauses repeat a row
+    def __init__(self, problem: Problem) -> None:
+        self.problem, self.members = problem, problem.members
+        self.witness: Witness | None = None
+        self.enclosure: Enclosure | None = None  # the tightest so far
+        self.domains = 0
+        self.timed_out = False
+        self.obstacle = ""  # why the search could not go on, if not for lack of time
+        self.points = problem.region.centre.detach()[None][:0]
+        self.certified = self.points.new_full((len(self.members),), -math.inf)
+        self.attacked = -self.certified
+        self._at_points = self.attacked[None][:0]
 
-    def __post_init__(self) -> None:
-        clauses, centre = self.problem.clauses, self.problem.region.centre.detach()
-        self.certified = [-math.inf] * len(clauses)
-        self.attacked = centre.new_full((len(clauses),), math.inf)
-        self.worst = centre.expand(len(clauses), *centre.shape).clone()
-        self.rough = cast(self.problem.graph, torch.float32)
-        longest = max(map(len, clauses))
-        padded = [rows + rows[:1] * (longest - len(rows)) for rows in clauses]
-        self.members = torch.tensor(padded, device=centre.device)
+    @cached_property
+    def rough(self) -> Graph:
+        return cast(self.problem.graph, torch.float32)
+
+    @property
+    def goals(self) -> Tensor:
+        """A bound above its goal settles a clause."""
+        return (self.problem.goal or torch.zeros_like)(self.attacked)
 
     def goal(self, clause: int) -> float:
-        """A bound above this settles the clause."""
-        enough = self.problem.enough
-        return 0.0 if enough is None else enough(float(self.attacked[clause]))
+        return float(self.goals[clause])
 
     @property
     def open(self) -> list[int]:
         """The unsettled clauses, the least certain first."""
-        left = [clause for clause in range(len(self.certified)) if not self.is_settled(clause)]
-        return sorted(left, key=lambda clause: self.certified[clause])
+        order = self.certified.argsort(stable=True)
+        return order[~(self.certified > self.goals)[order]].tolist()
 
     def is_settled(self, clause: int) -> bool:
-        return self.certified[clause] > self.goal(clause)
+        return float(self.certified[clause]) > self.goal(clause)
 
     def certify(self, clause: int, bound: float) -> None:
         if self.certified[clause] < bound < math.inf:
@@ -101,24 +108,47 @@ class Progress:
     def certify_rows(self, bounds: Tensor) -> None:
         """Take in a lower bound on every row."""
         bounds = torch.where(bounds.isfinite(), bounds, -math.inf)
-        for clause, bound in enumerate(bounds[self.members].amax(1).tolist()):
-            self.certify(clause, bound)
+        self.certified = torch.maximum(self.certified, bounds[self.members].amax(1))
+
+    def row_goals(self, bounds: Tensor) -> Tensor:
+        """Take in these bounds, and give the level at which each row would settle its clauses."""
+        self.certify_rows(bounds)
+        goals = self.goals.where(~(self.certified > self.goals), -math.inf)
+        goals = goals[:, None].expand_as(self.members).flatten()
+        nothing = torch.full_like(bounds, -math.inf)
+        return nothing.scatter_reduce(0, self.members.flatten(), goals, "amax")
 
     def margins(self, points: Tensor) -> Tensor:
         """Of each clause at each point, in float32: (points, clauses)."""
         return self.rough.evaluate(points.float())[:, self.members].amax(2)
 
+    def worst(self, clauses: Tensor) -> Tensor:
+        """The worst input so far for each of these."""
+        if not len(self.points):
+            region = self.problem.region
+            return region.project(region.centre.detach().expand(len(clauses), *region.centre.shape))
+        return self.points[self._at_points[:, clauses].argmin(0)]
+
     @torch.no_grad()
     def try_points(self, points: Tensor, margins: Tensor | None = None) -> None:
         """Note how near these points of the region come, and replay any that may violate."""
         margins = self.margins(points) if margins is None else margins
-        least, where = margins.double().nan_to_num(math.inf, math.inf, -math.inf).min(0)
+        margins = margins.nan_to_num(math.inf, math.inf, -math.inf)
+        least, where = margins.min(0)
         better = least < self.attacked
-        self.attacked = torch.where(better, least, self.attacked)
-        self.worst[better] = points[where[better]].double()
-        if self.problem.enough is not None:
-            return
-        for index in where[better & (least <= NEARLY)].unique()[:8]:
-            self.witness = self.problem.replay(points[index])
-            if self.witness is not None:
-                raise Refuted
+        if better.any():
+            self._keep(points, margins)
+        if self.problem.replay is not None:
+            for index in where[better & (least <= NEARLY)].unique()[:8]:
+                self.witness = self.problem.replay(points[index])
+                if self.witness is not None:
+                    raise Refuted
+
+    def _keep(self, points: Tensor, margins: Tensor) -> None:
+        most = max(4, min(MOST_POINTS, PIECE // 8 // max(points[0].numel(), len(self.members))))
+        margins = torch.cat([self._at_points.to(margins), margins])
+        least, where = margins.min(0)
+        kept = [*dict.fromkeys(where[least.argsort()[:MOST_POINTS]].tolist())][:most]
+        self.points = torch.cat([self.points, points.double()])[kept]
+        self._at_points = margins[kept]
+        self.attacked = self._at_points.amin(0).double()

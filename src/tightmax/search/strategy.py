@@ -1,18 +1,17 @@
 """The order in which the search tries things: cheap steps first, and each at rising effort."""
 
-import contextlib
+import math
 from dataclasses import dataclass, replace
 
 import torch
-from torch import Tensor
 
+from tightmax.core.budget import Budget, Use
 from tightmax.core.graph import Graph
 from tightmax.core.interval import Interval
-from tightmax.core.options import Deadline, Options, OutOfTime
-from tightmax.engines.backward import Enclosure, lower_bounds
-from tightmax.engines.forward.independent_parts import Lanes
-from tightmax.engines.forward.propagation import Effort, enclose
-from tightmax.engines.intervals import Undefined, interval_bounds
+from tightmax.core.options import Options, OutOfTime
+from tightmax.engines.backward import Enclosure
+from tightmax.engines.bound import Bound, bound
+from tightmax.engines.plan import EFFORTS, Plan
 from tightmax.engines.tuning import tuned_positions
 from tightmax.graph.decomposition import decomposed
 from tightmax.ops.nonlinear import unit_rows
@@ -23,34 +22,75 @@ from tightmax.search.condensed.monotone import fix_monotone_inputs
 from tightmax.search.condensed.problem import Condensed
 from tightmax.search.condensed.semidefinite import Lifted, certified_bound
 from tightmax.search.condensed.unit_splitting import UnitSplitting
-from tightmax.search.input_splitting import InputSplitting, free_entries, suits
+from tightmax.search.input_splitting import InputSplitting, suits
 from tightmax.search.problem import Problem, Progress, Refuted
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Round:
-    """One pass of every step: ranges, attack, tuning, and then each clause's condensed problem."""
+    """A bound, an attack, and then the work on each clause that is still open.
 
-    effort: Effort
-    tuning_steps: int
-    attack_starts: int
-    attack_steps: int
-    units: int
-    certificate_steps: int
-    branching_seconds: float
-    quick_units: int = 0  # a smaller condensed problem to try first, without splitting
-    only_if_monotone: bool = False  # otherwise the next round's ranges are the better buy
-    decomposed: bool = False  # on the graph of `decomposed`, and skipped if there is none
+    Attributes:
+        units: The most in a clause's condensed problem.
+        quick_units: Of a smaller one to try first, without splitting.
+        certificate_steps: For the semidefinite bound on it.
+        branching_seconds: Of the first spell of splitting. Each further spell is twice as long.
+        only_if_monotone: Otherwise the next round's ranges are the better buy.
+        decomposed: On the graph of `decomposed`, and skipped if there is none.
+    """
+
+    plan: Plan
+    attack_starts: int = 0
+    attack_steps: int = 0
+    units: int = 0
+    quick_units: int = 0
+    certificate_steps: int = 0
+    branching_seconds: float = 0.0
+    only_if_monotone: bool = False
+    decomposed: bool = False
 
 
+_ON_UNITS = Round(plan=EFFORTS[2], attack_starts=1, attack_steps=8, units=1200, decomposed=True)
 ROUNDS = (
-    Round(Effort(1e6), 4, 1, 6, 500, 12, 0.2, quick_units=120, only_if_monotone=True),
-    Round(Effort(1e9, 1e8), 20, 2, 20, 500, 30, 0.3),
-    Round(Effort(1e9, 1e8, 5), 20, 1, 8, 1200, 0, 0.5, decomposed=True),
-    Round(Effort(1e9, 1e9, 5), 40, 8, 40, 1200, 40, 2),
-    Round(Effort(1e9, 1e9, 20), 40, 1, 8, 1200, 0, 10, decomposed=True),
-    Round(Effort(1e9, 1e10, 20), 100, 32, 100, 2500, 60, float("inf")),
+    Round(
+        plan=replace(EFFORTS[1], symbols=1e6, tuning_steps=4),
+        attack_starts=1,
+        attack_steps=6,
+        units=500,
+        quick_units=120,
+        certificate_steps=12,
+        branching_seconds=0.2,
+        only_if_monotone=True,
+    ),
+    Round(
+        plan=EFFORTS[2],
+        attack_starts=2,
+        attack_steps=20,
+        units=500,
+        certificate_steps=30,
+        branching_seconds=0.3,
+    ),
+    replace(_ON_UNITS, plan=replace(EFFORTS[2], tightening_steps=5), branching_seconds=0.5),
+    Round(
+        plan=replace(EFFORTS[3], tightening_steps=5),
+        attack_starts=8,
+        attack_steps=40,
+        units=1200,
+        certificate_steps=40,
+        branching_seconds=2,
+    ),
+    replace(_ON_UNITS, plan=replace(EFFORTS[3], tightening_steps=20), branching_seconds=10),
+    Round(
+        plan=Plan(tightening=1e10, tightening_steps=20, tuning_steps=100),
+        attack_starts=32,
+        attack_steps=100,
+        units=2500,
+        certificate_steps=60,
+        branching_seconds=math.inf,
+    ),
 )
+# How many rounds each `effort` has.
+ROUNDS_BY_EFFORT = (0, 1, 3, len(ROUNDS))
 # Splitting goes on while doubling its time closes this share of the gap.
 WORTH_DOUBLING = 0.08
 # A graph with more entries than this is attacked before it is bounded.
@@ -58,13 +98,13 @@ LARGE = 100_000
 
 
 def solve(
-    problem: Problem, options: Options, deadline: Deadline, rounds: tuple[Round, ...] = ROUNDS
+    problem: Problem, options: Options, budget: Budget, rounds: tuple[Round, ...] = ROUNDS
 ) -> Progress:
     """Search until every clause is settled, one is refuted, or nothing more can be done."""
     progress = Progress(problem)
     try:
         with torch.no_grad():
-            _Search(progress, problem.graph, problem.known, options, deadline).run(rounds)
+            _Search(progress, problem.graph, problem.known, options, budget).run(rounds)
     except Refuted:
         pass
     except OutOfTime:
@@ -87,151 +127,132 @@ class _Search:
         graph: Graph,
         known: tuple[Interval, ...] | None,
         options: Options,
-        deadline: Deadline,
+        budget: Budget,
     ) -> None:
-        self.progress, self.options, self.deadline = progress, options, deadline
-        self.graph, self.region, self.known = graph, progress.problem.region, known
-        self.enclosure: Enclosure | None = None
-        self.lanes = Lanes.of(self.graph, self.region.centre.device)
+        self.progress, self.graph, self.region = progress, graph, progress.problem.region
+        self.options, self.whole_budget, self.deadline = options, budget, budget.deadline
+        self.latest = Bound(known[-1], known) if known else None
         self.splitting: InputSplitting | None = None
-        self.tuned: tuple[Tensor, dict[int, Tensor]]  # the latest rows, and their positions
+
+    @property
+    def budget(self) -> Budget:
+        """Less the enclosure that is kept."""
+        kept = self.progress.enclosure
+        return self.whole_budget.at(self.whole_budget.layer, kept.size if kept else 0)
 
     def run(self, rounds: tuple[Round, ...]) -> None:
         progress, options = self.progress, self.options
-        self.deadline.check()
-        if options.attack or progress.problem.enough:
-            progress.try_points(self.region.project(self.region.centre[None]))
-        with contextlib.suppress(Undefined):
-            progress.certify_rows(interval_bounds(self.graph, self.region.box).lower)
-        if progress.problem.entries > LARGE:
+        if options.attack or progress.problem.goal:
+            attack(progress, 1, 0, self.budget)
+        if self.latest is None:
+            self._bound(EFFORTS[0])
+        if rounds and self.graph.size.entries > LARGE:
             self._attack(rounds[0], len(rounds))
-        for number, plan in enumerate(rounds):
+        for number, step in enumerate(rounds):
             if not progress.open:
                 return
-            if not plan.decomposed:
-                progress.obstacle = self._round(plan, number)
-            elif options.branch and self.enclosure and (spelt := decomposed(self.enclosure)):
-                _Search(progress, *spelt, options, self.deadline)._round(plan, number)
+            if not step.decomposed:
+                progress.obstacle = self._round(step, number)
+            elif options.branch and (form := self._decomposed()):
+                _Search(progress, *form, options, self.whole_budget)._round(step, number)
         if progress.open:
             self.deadline.check()
 
-    def _round(self, plan: Round, number: int) -> str:
+    def _decomposed(self) -> tuple[Graph, tuple[Interval, ...]] | None:
+        kept = self.progress.enclosure
+        return decomposed(kept.graph, kept.boxes) if kept else None
+
+    def _round(self, step: Round, number: int) -> str:
         """Returns why there are no bounds, if there are none."""
-        obstacle = ""
-        try:
-            self._enclose(plan)
-        except Undefined as error:
-            obstacle = str(error)
-        self._attack(plan, number)
-        if self.enclosure is not None:
-            self._tune(self.enclosure, plan)
-            if self.options.branch and self.progress.open:
-                self._branch(self.enclosure, plan)
-        return obstacle
+        found = self._bound(step.plan)
+        self._attack(step, number)
+        if found.enclosure and step.units and self.options.branch and self.progress.open:
+            self._branch(found, found.enclosure, step)
+        return found.obstacle
 
-    def _attack(self, plan: Round, seed: int) -> None:
-        if self.options.attack:
-            room = int(self.options.memory * 1e9 / 50 / self.progress.problem.entries)
-            deadline = self.deadline.share(0.2)
-            attack(self.progress, plan.attack_starts, plan.attack_steps, deadline, seed, room)
-
-    def _branch(self, enclosure: Enclosure, plan: Round) -> None:
-        if plan.branching_seconds and not plan.only_if_monotone and suits(self.region):
-            self._split_inputs(enclosure, plan)
-        for clause in self.progress.open:
-            if not self._refine(enclosure, clause, plan) and self.progress.problem.enough is None:
-                return  # the hardest clause needs a later round, which will serve them all
-
-    def _enclose(self, plan: Round) -> None:
-        found = enclose(
+    def _bound(self, plan: Plan) -> Bound:
+        progress = self.progress
+        found = self.latest = bound(
+            plan,
             self.graph,
             self.region,
             self.options,
-            plan.effort,
-            self.deadline,
-            self.lanes,
-            self.known,
+            self.budget,
+            self.latest,
+            progress.row_goals,
         )
-        self.enclosure, self.known = found, found.boxes
-        if not plan.decomposed:
-            self.progress.enclosure = found
-        self.progress.certify_rows(found.boxes[-1].lower)
-        for rows in self._open_rows(found):
-            self._certify(rows, lower_bounds(found, self._objective(rows)))
-
-    def _tune(self, enclosure: Enclosure, plan: Round) -> None:
-        progress = self.progress
-        for rows in self._open_rows(enclosure):
-            goal = max(map(progress.goal, progress.open), default=0.0)
-            objective = self._objective(rows)
-            positions = tuned_positions(
-                enclosure, objective, plan.tuning_steps, self.deadline, goal
-            )
-            self._certify(rows, lower_bounds(enclosure, objective, positions))
-            self.tuned = rows, positions
-
-    def _open_rows(self, enclosure: Enclosure) -> list[Tensor]:
-        """In batches that fit in memory."""
-        rows = self.progress.members[self.progress.open].unique()
-        return list(rows.split(enclosure.rows_within(self.options))) if len(rows) else []
-
-    def _objective(self, rows: Tensor) -> dict[int, Tensor]:
-        like = self.region.centre.new_zeros(self.graph.output_shape)
-        return {len(self.graph.nodes): unit_rows(rows, like)}
-
-    def _certify(self, rows: Tensor, bounds: Tensor) -> None:
-        everything = bounds.new_full(self.graph.output_shape, -torch.inf)
-        self.progress.certify_rows(everything.index_copy(0, rows, bounds))
-        if self.progress.open:
+        progress.certify_rows(found.outputs.lower)
+        if found.enclosure and self.graph is progress.problem.graph:
+            progress.enclosure = found.enclosure
+        if progress.open:
             self.deadline.check()
+        return found
 
-    def _split_inputs(self, enclosure: Enclosure, plan: Round) -> None:
+    def _attack(self, step: Round, seed: int) -> None:
+        if self.options.attack and step.attack_starts:
+            budget = self.budget.until(self.deadline.share(0.2))
+            attack(self.progress, step.attack_starts, step.attack_steps, budget, seed)
+
+    def _branch(self, found: Bound, enclosure: Enclosure, step: Round) -> None:
+        if step.branching_seconds and not step.only_if_monotone and suits(self.region):
+            self._split_inputs(enclosure, step)
+        for clause in self.progress.open:
+            if not self._refine(found, enclosure, clause, step) and not self.progress.problem.goal:
+                return  # the hardest clause needs a later round, which will serve them all
+
+    def _split_inputs(self, enclosure: Enclosure, step: Round) -> None:
         """Where boxes are cheap this is the best method by far, and it gets most of the time."""
-        self.splitting = self.splitting or InputSplitting(
-            enclosure, self.progress, self.options, self.deadline
-        )
-        seconds = plan.branching_seconds * (10 if self.splitting.parts.batched else 2)
+        if self.splitting is None or all(map(self.progress.is_settled, self.splitting.clauses)):
+            self.splitting = InputSplitting(enclosure, self.progress, self.options, self.budget)
+        seconds = step.branching_seconds * (10 if self.splitting.parts.by_lines else 2)
         self.splitting.run(self.deadline.share(0.9).within(seconds))
 
-    def _refine(self, enclosure: Enclosure, clause: int, plan: Round) -> bool:
+    def _refine(self, found: Bound, enclosure: Enclosure, clause: int, step: Round) -> bool:
         """Work on one clause's condensed problems. Returns whether that settled it."""
-        self.deadline.check()
-        rows = self.progress.members[clause].unique()
-        objective = self._objective(rows)
-        tuned_rows, positions = self.tuned
-        if torch.isin(rows, tuned_rows).all():
-            places = torch.searchsorted(tuned_rows, rows)
-            positions = {value: position[places] for value, position in positions.items()}
+        rows, budget = self.progress.members[clause].unique(), self.budget.at("of the branching")
+        if len(rows) > enclosure.rows_within(budget) and not budget.allows(
+            Use.BACKWARD, len(rows) * enclosure.entries
+        ):
+            return False
+        objective = {len(self.graph.nodes): unit_rows(rows, found.outputs.lower)}
+        if found.tuned and torch.isin(rows, found.tuned.rows).all():
+            places = (rows[:, None] == found.tuned.rows).long().argmax(1)
+            positions = {value: tuned[places] for value, tuned in found.tuned.positions.items()}
         else:
-            positions = tuned_positions(enclosure, objective, plan.tuning_steps, self.deadline)
-        room = int(self.options.memory * 1e9 / 100 / self.region.centre.numel())
-        quick = replace(plan, units=plan.quick_units, branching_seconds=0)
-        for step in (quick, plan) if quick.units else (plan,):
-            units = min(step.units, room)
-            problem = condense(enclosure, objective, positions, units, self.deadline)
-            fixed = problem and _mostly_fixed(problem)
-            if problem is None or (fixed is None and plan.only_if_monotone):
+            with budget.watch(len(rows) * enclosure.entries):
+                positions = tuned_positions(
+                    enclosure, objective, step.plan.tuning_steps, self.deadline
+                )
+        quick = replace(step, units=step.quick_units, branching_seconds=0)
+        for attempt in (quick, step) if quick.units else (step,):
+            with budget.watch(attempt.units * enclosure.entries / 64):
+                problem = condense(enclosure, objective, positions, attempt.units, budget)
+                fixed = problem and _mostly_fixed(problem)
+            if problem is None or (fixed is None and step.only_if_monotone):
                 return False
-            self._bound(fixed or problem, clause, step)
+            self._settle(fixed or problem, clause, attempt)
             if self.progress.is_settled(clause):
                 return True
         return False
 
-    def _bound(self, whole: Condensed, clause: int, plan: Round) -> None:
+    def _settle(self, whole: Condensed, clause: int, step: Round) -> None:
         progress, (problem, expand) = self.progress, whole.without_fixed_inputs()
-        if len(problem.offset) == 1 and plan.certificate_steps:
-            lifted = Lifted.of(problem)
-            choice = choose_certificate(lifted, plan.certificate_steps, self.deadline)
-            progress.certify(clause, certified_bound(lifted, choice, self.deadline))
-        if plan.branching_seconds and not progress.is_settled(clause):
+        if len(problem.offset) == 1 and step.certificate_steps:
+            with self.budget.watch(problem.units * (problem.on_input.shape[1] + 2 * problem.units)):
+                lifted = Lifted.of(problem)
+                choice = choose_certificate(lifted, step.certificate_steps, self.deadline)
+                least = certified_bound(lifted, choice)
+            progress.certify(clause, least)
+        if step.branching_seconds and not progress.is_settled(clause):
             self.deadline.check()
-            self._split_units(UnitSplitting(problem, expand, progress, clause, self.options), plan)
+            search = UnitSplitting(problem, expand, progress, clause, self.options, self.budget)
+            self._split_units(search, step.branching_seconds)
 
-    def _split_units(self, search: UnitSplitting, plan: Round) -> None:
-        progress, clause, seconds = self.progress, search.clause, plan.branching_seconds
+    def _split_units(self, search: UnitSplitting, seconds: float) -> None:
+        progress, clause = self.progress, search.clause
         while search.frontier.size and not progress.is_settled(clause):
             self.deadline.check()
-            before = progress.certified[clause]
+            before = float(progress.certified[clause])
             search.run(self.deadline.within(seconds))
             gained, needed = progress.certified[clause] - before, progress.goal(clause) - before
             if not gained > WORTH_DOUBLING * needed:
@@ -241,8 +262,7 @@ class _Search:
 
 def _mostly_fixed(problem: Condensed) -> Condensed | None:
     """With its monotone inputs fixed, if that is most of them. Otherwise the ranges suffer."""
-    if len(problem.offset) > 1 or problem.region.balls is not None:
+    if len(problem.offset) > 1 or not (before := len(problem.region.splittable)):
         return None
     fixed = fix_monotone_inputs(problem)
-    before, after = (len(free_entries(p.region)) for p in (problem, fixed))
-    return fixed if after < before / 2 else None
+    return fixed if len(fixed.region.splittable) < before / 2 else None

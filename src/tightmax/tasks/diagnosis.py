@@ -6,21 +6,19 @@ from typing import Any
 import numpy as np
 import torch
 
-from tightmax.core.sets import InputSet
-from tightmax.core.tensors import total
+from tightmax.core.budget import Budget
 from tightmax.core.display import Displayed
-from tightmax.core.sets import InputSet
-from tightmax.core.tensors import total
 from tightmax.core.options import Deadline
 from tightmax.core.regions import Ball, as_numbers, fitted
+from tightmax.core.sets import BallSet, InputSet
 from tightmax.core.settings import standard_settings
+from tightmax.core.tensors import total
 from tightmax.engines.backward import Enclosure, Record, lower_plane
 from tightmax.engines.tuning import tuned_positions
 from tightmax.ops import Softmax
 from tightmax.ops.nonlinear import unit_rows
 from tightmax.search.strategy import ROUNDS, solve
 from tightmax.tasks import questions
-from tightmax.tasks.verify import as_problem
 
 
 @dataclass(frozen=True)
@@ -85,10 +83,11 @@ def diagnose(
         question = next(questions.about_property(net, stated))
     else:
         return Diagnosis(None)
-    problem, _ = as_problem(question, chosen)
+    problem, _ = questions.as_problem(question, chosen)
     # An aim that no bound meets makes the search tighten even what is already proved.
+    problem = replace(problem, replay=None, goal=lambda margins: torch.full_like(margins, np.inf))
     progress = solve(
-        replace(problem, enough=lambda _: np.inf), chosen, deadline.share(0.7), ROUNDS[:2]
+        problem, chosen, Budget.of(net.graph, chosen.memory, deadline.share(0.7)), ROUNDS[:2]
     )
     # A counterexample may lie in any of several regions.
     origin = None if stated and len(stated.cases) > 1 else _origin(spec, question.region)
@@ -108,7 +107,7 @@ def _origin(spec: Any, region: InputSet) -> Origin:
     if not isinstance(spec, Ball):
         return Origin(region.centre.numpy())
     x = fitted(torch.atleast_1d(as_numbers(spec.x, "x")), tuple(region.centre.shape))
-    return Origin(x.numpy(), float(spec.norm), region.balls.axes if region.balls else None)
+    return Origin(x.numpy(), float(spec.norm), region.axes if isinstance(region, BallSet) else None)
 
 
 def _slack(enclosure: Enclosure, rows: torch.Tensor, deadline: Deadline) -> tuple[Slack, ...]:

@@ -16,10 +16,10 @@ from torch import Tensor
 
 from tightmax.core.constant import Constant
 from tightmax.core.graph import Graph
-from tightmax.core.sets import InputSet
 from tightmax.core.options import Deadline
 from tightmax.core.properties import Inequality, Rivals
 from tightmax.core.rounding import LIBRARY_ULPS, TINY, round_down, round_up
+from tightmax.core.sets import InputSet
 from tightmax.engines.backward import Enclosure, lower_bounds
 from tightmax.engines.intervals import Undefined, interval_bounds
 from tightmax.graph.extension import Extension, Form, exact, pieces, split_head

@@ -3,7 +3,7 @@
 import math
 import operator
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from fractions import Fraction
 from typing import Any
@@ -13,17 +13,22 @@ import torch
 from torch import Tensor
 
 from tightmax.core.graph import Network
-from tightmax.core.sets import InputSet
 from tightmax.core.interval import Interval
 from tightmax.core.options import Options
 from tightmax.core.properties import Clause, Exact, Inequality, Property, Rivals
 from tightmax.core.regions import Ball, Box
+from tightmax.core.sets import BoxSet, InputSet
+from tightmax.core.tensors import cast
 from tightmax.errors import InputError
 from tightmax.ops.softmax.methods import parse_method
 from tightmax.readers.selection import Selection
 from tightmax.readers.vnnlib import read_property
-from tightmax.search.problem import Witness
+from tightmax.search.problem import Problem, Witness
+from tightmax.tasks.margins import Rows
 from tightmax.tasks.matching import check_match
+
+# Stands for an empty clause, which always holds.
+_ALWAYS = Inequality({}, {}, 1)
 
 
 @dataclass(frozen=True, eq=False)
@@ -66,6 +71,31 @@ class Question:
         return None
 
 
+def as_problem(question: Question, options: Options) -> tuple[Problem, Rows]:
+    """The search's form of a question, on the chosen device."""
+    members: tuple[tuple[int, ...], ...]
+    if isinstance(asked := question.clauses, Rivals):
+        rows, members = Rows.against(question.net.graph, asked), tuple(zip(range(len(asked))))
+    else:
+        clauses = [clause or (_ALWAYS,) for clause in asked]
+        distinct = {id(row): row for clause in clauses for row in clause}
+        equal: dict[Hashable, tuple[int, Inequality]] = {}
+        place = {
+            key: equal.setdefault(
+                (*map(_terms, (row.outputs, row.inputs)), row.bound), (len(equal), row)
+            )[0]
+            for key, row in distinct.items()
+        }
+        members = tuple(tuple(place[id(row)] for row in clause) for clause in clauses)
+        rows = Rows.of(question.net.graph, [row for _, row in equal.values()])
+    graph, region = cast((rows.graph, question.region), torch.float64, options.device)
+    return Problem(graph, region, members, question.replay), rows
+
+
+def _terms(form: Mapping[int, Exact]) -> Hashable:
+    return frozenset(form.items())
+
+
 def checked_options(**options: Any) -> Options:
     chosen = Options(**options)
     if chosen.softmax is not None:
@@ -76,6 +106,12 @@ def checked_options(**options: Any) -> Options:
         cause = str(error).splitlines()[0]
         raise InputError(f"device {chosen.device!r} cannot be used: {cause}") from None
     return chosen
+
+
+def checked_effort(effort: int) -> int:
+    if effort not in range(4):
+        raise InputError(f"effort must be 0, 1, 2 or 3, not {effort!r}")
+    return int(effort)
 
 
 def as_network(net: Any, spec: Property | None = None) -> Network:
@@ -154,7 +190,7 @@ def about_property(net: Network, spec: Property) -> Iterator[Question]:
         place = f" in region {number}" if len(spec.cases) > 1 else ""
         names = tuple(_described(clause) + place for clause in case.clauses)
         yield Question(
-            net, InputSet(Interval(*tensors[:2]), Interval(*tensors[2:])), case.clauses, names
+            net, BoxSet(Interval(*tensors[:2]), Interval(*tensors[2:])), case.clauses, names
         )
 
 

@@ -18,16 +18,19 @@ import torch
 from torch import Tensor
 
 from tightmax import ops
-from tightmax.core.tensors import cast
+from tightmax.core.budget import Budget
 from tightmax.core.constant import Constant
 from tightmax.core.graph import Graph, Network
-from tightmax.core.sets import InputSet
 from tightmax.core.interval import Interval
 from tightmax.core.options import Deadline, Options
 from tightmax.core.regions import Ball, as_numbers, fitted
 from tightmax.core.results import Verdict
 from tightmax.core.rounding import LIBRARY_ULPS, gamma, inflate, round_down, round_up
+from tightmax.core.sets import InputSet
 from tightmax.core.settings import standard_settings
+from tightmax.core.tensors import cast
+from tightmax.engines.bound import bound
+from tightmax.engines.plan import EFFORTS
 from tightmax.errors import InputError
 from tightmax.graph.extension import Extension, exact
 from tightmax.readers import agreement
@@ -36,7 +39,6 @@ from tightmax.search.attack import attack
 from tightmax.search.problem import Problem, Progress
 from tightmax.search.strategy import ROUNDS, Round, solve
 from tightmax.tasks import questions
-from tightmax.tasks.bounds import output_range
 from tightmax.tasks.margins import differences
 from tightmax.tasks.outputs import Classifier, kind_of
 from tightmax.tasks.verify import verify
@@ -49,7 +51,7 @@ CLOSE, FAINT = 0.3, -5.0
 FOR_ONE_GAP = (
     replace(
         ROUNDS[1],
-        tuning_steps=8,
+        plan=replace(ROUNDS[1].plan, tuning_steps=8),
         attack_starts=1,
         attack_steps=6,
         certificate_steps=15,
@@ -99,9 +101,12 @@ def worst_score(
         return _accuracy(_as_network(members), region, centre, label, chosen, deadline)
     scorer: _Ensemble | _Probabilities
     if (gaps := _gaps(members, label)) is not None:
-        scorer = _Ensemble(gaps, inputs, label, chosen)
+        scorer = _Ensemble(gaps, inputs, label, chosen, Budget.of(gaps, chosen.memory, deadline))
     else:
-        scorer = _Probabilities(_mean_probabilities(members), inputs, label, chosen)
+        mean = _mean_probabilities(members)
+        scorer = _Probabilities(
+            mean, inputs, label, chosen, Budget.of(mean, chosen.memory, deadline)
+        )
     certified, worst = (scorer.nll if score == "nll" else scorer.brier)(deadline)
     points = torch.cat([centre[None], inputs.project(worst.cpu())])
     for net in nets:
@@ -138,11 +143,16 @@ def _raise_failure(reason: str) -> None:
 
 
 def _solved(
-    problem: Problem, options: Options, deadline: Deadline, rounds: tuple[Round, ...]
+    problem: Problem, options: Options, budget: Budget, rounds: tuple[Round, ...]
 ) -> Progress:
-    progress = solve(problem, options, deadline, rounds)
+    progress = solve(problem, options, budget, rounds)
     _raise_failure(progress.obstacle)
     return progress
+
+
+def _worst(progress: Progress) -> Tensor:
+    """A batch of one input, for a problem of one clause."""
+    return progress.worst(progress.members[0])
 
 
 def _gaps(members: Sequence[Classifier], label: int) -> Graph | None:
@@ -210,12 +220,12 @@ def _add_negated_brier(built: Extension, probabilities: int, label: int) -> None
     built.forms(squares, [dict.fromkeys(classes, -1)])
 
 
-def _enough_for_nll(probability: float) -> float:
-    return max(probability, 0.0) ** (1 + SHARE) * (1 - NLL_FLOOR)
+def _goal_for_nll(probability: Tensor) -> Tensor:
+    return probability.relu() ** (1 + SHARE) * (1 - NLL_FLOOR)
 
 
-def _enough_for_brier(probability: float) -> float:
-    return 1 - math.sqrt((1 + SHARE) * (1 - probability) ** 2 + BRIER_FLOOR / 2)
+def _goal_for_brier(probability: Tensor) -> Tensor:
+    return 1 - torch.sqrt((1 + SHARE) * (1 - probability) ** 2 + BRIER_FLOOR / 2)
 
 
 @dataclass(frozen=True)
@@ -226,6 +236,7 @@ class _Probabilities:
     region: InputSet
     label: int
     options: Options
+    budget: Budget
 
     def log_probabilities(self, points: Tensor) -> Tensor:
         return self.graph.evaluate(points).relu().log()
@@ -233,7 +244,7 @@ class _Probabilities:
     def nll(self, deadline: Deadline) -> tuple[float, Tensor]:
         built = Extension(self.graph.input_shape)
         built.forms(built.include(self.graph), [{self.label: 1}])
-        least, worst = self._least(built.graph, _enough_for_nll, deadline)
+        least, worst = self._least(built.graph, _goal_for_nll, deadline)
         return float(round_up(-least.relu().log(), LIBRARY_ULPS)), worst
 
     def brier(self, deadline: Deadline) -> tuple[float, Tensor]:
@@ -243,12 +254,14 @@ class _Probabilities:
         return float(-least), worst
 
     def _least(
-        self, graph: Graph, enough: Callable[[float], float], deadline: Deadline
+        self, graph: Graph, goal: Callable[[Tensor], Tensor], deadline: Deadline
     ) -> tuple[Tensor, Tensor]:
         graph, region = cast((graph, self.region), torch.float64, self.options.device)
-        problem = Problem(graph, region, ((0,),), enough=enough)
-        progress = _solved(problem, self.options, deadline.share(0.95), FOR_THE_MEAN)
-        return torch.tensor(progress.certified[0], dtype=torch.float64), progress.worst
+        problem = Problem(graph, region, ((0,),), goal=goal)
+        progress = _solved(
+            problem, self.options, self.budget.until(deadline.share(0.95)), FOR_THE_MEAN
+        )
+        return progress.certified[0].cpu(), _worst(progress)
 
 
 @dataclass(frozen=True)
@@ -259,6 +272,7 @@ class _Ensemble:
     region: InputSet
     label: int
     options: Options
+    budget: Budget
 
     def log_probabilities(self, points: Tensor) -> Tensor:
         gaps = self.gaps.evaluate(points)
@@ -266,18 +280,18 @@ class _Ensemble:
 
     def nll(self, deadline: Deadline) -> tuple[float, Tensor]:
         ranges = self._gap_ranges(deadline.share(0.6))
-        least, worst = self._least_probability(ranges, _enough_for_nll, deadline.share(0.95))
+        least, worst = self._least_probability(ranges, _goal_for_nll, deadline.share(0.95))
         # Where the exponentials overflow, the logarithms still give a bound.
         logs = ops.LogSoftmax().interval(ranges[-1]).lower[:, self.label].cpu()
-        bound = torch.fmin(-least.log(), math.log(len(logs)) - logs.max())
-        return float(round_up(bound, LIBRARY_ULPS)), worst
+        score = torch.fmin(-least.log(), math.log(len(logs)) - logs.max())
+        return float(round_up(score, LIBRARY_ULPS)), worst
 
     def brier(self, deadline: Deadline) -> tuple[float, Tensor]:
         """The others share `t = 1 − p_label`. Their squares are largest if few take all of it."""
         worst = self._brier_attack(deadline.share(0.1))
         ranges = self._gap_ranges(deadline.share(0.55))
         ceilings = self._ceilings(ranges, worst, deadline.share(0.4)).sort(descending=True).values
-        least, other = self._least_probability(ranges, _enough_for_brier, deadline.share(0.95))
+        least, other = self._least_probability(ranges, _goal_for_brier, deadline.share(0.95))
         spare = round_up(1 - least)
         before = round_down(ceilings.cumsum(0), len(ceilings)).roll(1)
         before[0] = 0
@@ -302,17 +316,17 @@ class _Ensemble:
             graph,
             region,
             tuple((row,) for row in rows),
-            enough=lambda reached: min(reached - CLOSE, -FAINT),
+            goal=lambda reached: (reached - CLOSE).clamp_max(-FAINT),
         )
-        progress = _solved(problem, self.options, deadline, FOR_ONE_GAP)
+        progress = _solved(problem, self.options, self.budget.until(deadline), FOR_ONE_GAP)
         found = progress.enclosure.boxes if progress.enclosure else built.known({}, region.centre)
         *ranges, last = found[: d + 1]
         upper = torch.zeros_like(last.upper).flatten()
-        upper[rows] = -upper.new_tensor(progress.certified)
+        upper[rows] = -progress.certified
         return *ranges, last.meet(Interval(last.lower, upper.reshape(members, classes)))
 
     def _least_probability(
-        self, ranges: tuple[Interval, ...], enough: Callable[[float], float], deadline: Deadline
+        self, ranges: tuple[Interval, ...], goal: Callable[[Tensor], Tensor], deadline: Deadline
     ) -> tuple[Tensor, Tensor]:
         """A lower bound on the label's mean probability, and the input at which it was least."""
         built, d = self._extension()
@@ -324,12 +338,12 @@ class _Ensemble:
             graph,
             region,
             ((0,),),
-            enough=enough,
+            goal=goal,
             known=built.known(dict(enumerate(ranges)), region.centre),
         )
-        progress = _solved(problem, self.options, deadline, FOR_THE_MEAN)
+        progress = _solved(problem, self.options, self.budget.until(deadline), FOR_THE_MEAN)
         progress.certify(0, float(self._mean_ranges(ranges[-1]).lower[self.label]))
-        return torch.tensor(progress.certified[0], dtype=torch.float64).relu(), progress.worst
+        return progress.certified[0].cpu().relu(), _worst(progress)
 
     def _mean_ranges(self, gaps: Interval) -> Interval:
         """Of each class's mean probability, from the ranges of `d` alone."""
@@ -341,10 +355,10 @@ class _Ensemble:
     def _brier_attack(self, deadline: Deadline) -> Tensor:
         built, d = self._extension()
         _add_negated_brier(built, _mean(built, built.add(ops.Softmax(), d)), self.label)
-        progress = Progress(Problem(*self._on_device(built.graph), ((0,),), enough=lambda _: 0.0))
+        progress = Progress(Problem(*self._on_device(built.graph), ((0,),)))
         if self.options.attack:
-            attack(progress, 8, 20, deadline)
-        return progress.worst
+            attack(progress, 8, 20, self.budget.until(deadline))
+        return _worst(progress)
 
     def _ceilings(self, ranges: tuple[Interval, ...], point: Tensor, deadline: Deadline) -> Tensor:
         """Upper bounds on the mean probability of each other class.
@@ -364,6 +378,7 @@ class _Ensemble:
             rest = built.add(ops.Scale(exact([-1])), built.add(ops.Softplus(), rest))
             d = built.total([d, rest])
         _mean(built, built.add(ops.Sigmoid(), d))
-        box = output_range(*self._on_device(built.graph), 2, self.options, deadline)
+        budget = self.budget.until(deadline)
+        box = bound(EFFORTS[2], *self._on_device(built.graph), self.options, budget).outputs
         upper = torch.fmin(box.upper[0].cpu(), self._mean_ranges(ranges[-1]).upper)
         return torch.cat([upper[: self.label], upper[self.label + 1 :]])

@@ -12,25 +12,23 @@ import torch
 from torch import Tensor
 
 from tightmax.core import numbers
-from tightmax.core.tensors import cast
+from tightmax.core.budget import Budget
 from tightmax.core.options import Deadline, Options, OutOfTime
-from tightmax.core.properties import Inequality, Rivals
+from tightmax.core.properties import Rivals
 from tightmax.core.results import Margin, Result, Verdict
 from tightmax.core.settings import standard_settings
 from tightmax.engines.intervals import Undefined, interval_bounds
 from tightmax.errors import InputError
 from tightmax.readers import agreement
-from tightmax.search.problem import Problem, Progress, Witness
+from tightmax.search.problem import Witness
 from tightmax.search.strategy import ROUNDS, Round, failure, solve
 from tightmax.tasks import questions
-from tightmax.tasks.margins import Rows, is_impossible
-from tightmax.tasks.questions import Question
+from tightmax.tasks.margins import is_impossible
+from tightmax.tasks.questions import Question, as_problem
+from tightmax.tasks.screening import proved_together
 
-# Stands for an empty clause, which always holds.
-_ALWAYS = Inequality({}, {}, 1)
 # The graph is compared with the original at this many of the attack's worst points.
 WORST_POINTS = 4
-MOST_POINTS = 256
 # Seconds past the deadline in which that comparison, and the margins' conversion, may go on.
 GRACE = 0.4
 
@@ -75,22 +73,31 @@ def verify(
         asked = [questions.about_label(net, spec, label, at_least)]
     else:
         asked = list(questions.about_property(net, stated))
-    result = _result(asked, _answers(asked, chosen, deadline))
+    budget = Budget.of(net.graph, chosen.memory, deadline)
+    result = _result(asked, _answers(asked, chosen, budget))
+    if result.verdict == Verdict.UNKNOWN:
+        result = replace(result, reason=" ".join([result.reason, *budget.notes]))
     return replace(result, seconds=time.monotonic() - started, notes=stated.notes if stated else ())
 
 
-def _answers(asked: Sequence[Question], options: Options, deadline: Deadline) -> list[Answer]:
+def _answers(asked: Sequence[Question], options: Options, budget: Budget) -> list[Answer]:
     """With several regions, a quick look at each comes before the hard work on any."""
     answers = [Answer(False, _blank(question), timed_out=True) for question in asked]
+    # Whatever goes wrong with a batch, its questions still get their own turn, and their own cause.
+    with contextlib.suppress(Exception):
+        first_half = budget.until(budget.deadline.share(0.5))
+        for index, ends in proved_together(asked, options, first_half) if len(asked) > 1 else ():
+            named = zip(asked[index].names, ends.tolist(), strict=True)
+            answers[index] = Answer(True, tuple(Margin(*pair, math.inf) for pair in named))
     for rounds in (ROUNDS[:1], ROUNDS) if len(asked) > 1 else (ROUNDS,):
         for index, question in enumerate(asked):
             if answers[index].proved:
                 continue
-            if deadline.remaining <= 0:
+            if budget.deadline.remaining <= 0:
                 answers[index] = replace(answers[index], timed_out=True)
                 return answers
             try:
-                answers[index] = _answer(question, options, deadline, rounds)
+                answers[index] = _answer(question, options, budget, rounds)
             except InputError:
                 raise
             except Exception as error:
@@ -104,28 +111,16 @@ def _blank(question: Question) -> tuple[Margin, ...]:
     return tuple(Margin(name, -math.inf, math.inf) for name in question.names)
 
 
-def as_problem(question: Question, options: Options) -> tuple[Problem, Rows]:
-    """The search's form of a question, on the chosen device."""
-    members: tuple[tuple[int, ...], ...]
-    if isinstance(asked := question.clauses, Rivals):
-        rows, members = Rows.against(question.net.graph, asked), tuple(zip(range(len(asked))))
-    else:
-        clauses = [clause or (_ALWAYS,) for clause in asked]
-        distinct = {id(row): row for clause in clauses for row in clause}
-        place = {key: index for index, key in enumerate(distinct)}
-        members = tuple(tuple(place[id(row)] for row in clause) for clause in clauses)
-        rows = Rows.of(question.net.graph, list(distinct.values()))
-    graph, region = cast((rows.graph, question.region), torch.float64, options.device)
-    return Problem(graph, region, members, question.replay), rows
-
-
 @torch.no_grad()
 def _answer(
-    question: Question, options: Options, deadline: Deadline, rounds: tuple[Round, ...]
+    question: Question, options: Options, budget: Budget, rounds: tuple[Round, ...]
 ) -> Answer:
+    deadline = budget.deadline
     if objection := _objection(question, agreement.landmarks(question.region), options, deadline):
         return objection
-    kept = [index for index, impossible in enumerate(_ruled_out(question)) if not impossible]
+    kept = [
+        index for index, impossible in enumerate(_ruled_out(question, budget)) if not impossible
+    ]
     ends = torch.tensor([[0.0], [math.inf]], dtype=torch.float64).repeat(1, len(question.names))
     if not kept:
         return Answer(True, tuple(map(Margin, question.names, *ends.tolist(), strict=True)))
@@ -133,13 +128,15 @@ def _answer(
     if len(kept) < len(question.clauses):
         left = replace(left, clauses=[left.clauses[i] for i in kept], names=("",) * len(kept))
     problem, rows = as_problem(left, options)
-    progress = solve(problem, options, deadline, rounds)
+    progress = solve(problem, options, budget, rounds)
     grace = Deadline.after(max(deadline.remaining, 0) + GRACE)
     if progress.witness is None and (
-        objection := _objection(question, nearest_points(progress), options, grace)
+        objection := _objection(question, progress.points[:WORST_POINTS], options, grace)
     ):
         return objection
-    ends[:, kept] = _margins(progress, rows, grace)
+    members, enclosure = progress.members, progress.enclosure
+    ends[0, kept] = rows.direct_bounds(progress.certified, members, problem.region, enclosure)
+    ends[1, kept] = rows.direct_attacks(progress.attacked, members, progress.points, grace)
     proved = not progress.open and progress.witness is None
     return Answer(
         proved,
@@ -148,12 +145,6 @@ def _answer(
         progress.timed_out and not proved,
         progress.obstacle,
     )
-
-
-def nearest_points(progress: Progress) -> Tensor:
-    """Where the attack came nearest to breaking the property."""
-    tried = progress.attacked < math.inf
-    return progress.worst[tried][progress.attacked[tried].argsort()[:WORST_POINTS]]
 
 
 def _objection(
@@ -170,33 +161,19 @@ def _objection(
     return Answer(False, _blank(question), witness, obstacle=f"{difference}")
 
 
-def _ruled_out(question: Question) -> list[bool]:
+def _ruled_out(question: Question, budget: Budget) -> list[bool]:
     """Clauses that only just fail, as `Y_0 < 0` does after a ReLU. Rounding would hide that."""
     clauses = () if isinstance(question.clauses, Rivals) else question.clauses
     if any(row.strict for clause in clauses for row in clause):
-        with contextlib.suppress(Undefined):
+        with contextlib.suppress(Undefined, OutOfTime):
             box = question.region.box
-            ranges = box, interval_bounds(question.net.graph, box)
+            ranges = box, interval_bounds(question.net.graph, box, budget)
             inputs, outputs = ((r.lower.flatten(), r.upper.flatten()) for r in ranges)
             return [
                 any(row.strict and is_impossible(row, inputs, outputs) for row in clause)
                 for clause in clauses
             ]
     return [False] * len(question.clauses)
-
-
-def _margins(progress: Progress, rows: Rows, deadline: Deadline) -> Tensor:
-    """The clauses' certified and attacked margins, in the units of the network's output."""
-    attacked, members, region = progress.attacked, progress.members, progress.problem.region
-    worst, firsts = progress.worst.cpu().numpy(), dict[bytes, int]()
-    for clause in attacked.argsort()[: int((attacked < math.inf).sum())].tolist():
-        if len(firsts) < MOST_POINTS:
-            firsts.setdefault(worst[clause].tobytes(), clause)
-    attacked = rows.direct_attacks(attacked, members, progress.worst[[*firsts.values()]], deadline)
-    certified = torch.tensor(progress.certified, dtype=torch.float64)
-    return torch.stack(
-        [rows.direct_bounds(certified, members, region, progress.enclosure), attacked]
-    )
 
 
 def _result(asked: Sequence[Question], answers: Sequence[Answer]) -> Result:

@@ -58,7 +58,7 @@ class Image:
         if not keeps and any(block.packed for block in value.blocks):
             product = PackedProduct.of(linear, value.labels)
         if lost := [block for block in value.blocks if block.family not in dense and not keeps]:
-            found = product and product.without_symbols(lost, self.labels, room.budget)
+            found = product.without_symbols(lost, self.labels, room.budget) if product else None
             if found is None:
                 value = value.without_symbols(lost)
             elif isinstance(found, Spread):

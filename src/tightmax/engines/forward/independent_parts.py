@@ -11,8 +11,8 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from tightmax.core.tensors import PIECE
 from tightmax.core.graph import Graph, Node, Shape
+from tightmax.core.tensors import PIECE
 from tightmax.ops import Op
 
 

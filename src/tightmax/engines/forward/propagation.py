@@ -5,9 +5,6 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from weakref import WeakKeyDictionary
 
-import torch
-from torch import Tensor
-
 from tightmax.core.batching import agreed, anywhere
 from tightmax.core.budget import Budget
 from tightmax.core.graph import Graph, Node

@@ -5,11 +5,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from tightmax.core.budget import Budget, Use
-from tightmax.core.batching import agreed, anywhere
-from tightmax.ops.spreads import AnySpread, DiagonalSpread, Spread
-from tightmax.ops.tangents import Chain, LeftProduct, RankOne, RowMatrices, identity_for
-from tightmax.ops.nonlinear import affords_matrices
+from tightmax.core.budget import Budget
 from tightmax.core.interval import Interval
 from tightmax.core.options import Options
 from tightmax.core.rounding import LIBRARY_ULPS, TINY, gamma
@@ -22,6 +18,8 @@ from tightmax.ops.nonlinear import (
 from tightmax.ops.softmax.interval import log_probability_range
 from tightmax.ops.softmax.operator import score_ranges
 from tightmax.ops.softmax.ranges import HUGE, ScoreRanges
+from tightmax.ops.spreads import Spread
+from tightmax.ops.tangents import RankOne
 
 
 @dataclass(frozen=True, eq=False)

@@ -5,15 +5,12 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from tightmax.core.batching import agreed
 from tightmax.core.budget import Budget, Use
-from tightmax.core.batching import agreed, anywhere
-from tightmax.ops.spreads import AnySpread, DiagonalSpread, Spread
-from tightmax.ops.tangents import Chain, LeftProduct, RankOne, RowMatrices, identity_for
-from tightmax.ops.nonlinear import affords_matrices
-from tightmax.core.tensors import total
 from tightmax.core.interval import Interval
 from tightmax.core.options import Options
 from tightmax.core.rounding import TINY, gamma, inflate
+from tightmax.core.tensors import total
 from tightmax.ops.curves import Exp
 from tightmax.ops.nonlinear import (
     Linearisation,
@@ -31,6 +28,8 @@ from tightmax.ops.softmax.centred import Centred
 from tightmax.ops.softmax.interval import probability_range
 from tightmax.ops.softmax.methods import SoftmaxMethod
 from tightmax.ops.softmax.ranges import ScoreRanges, centre_weights
+from tightmax.ops.spreads import DiagonalSpread
+from tightmax.ops.tangents import Chain, RankOne, RowMatrices, identity_for
 
 # The default adds a constant bound once some centred score has a range this wide.
 WIDE = 1.5

@@ -9,8 +9,8 @@ on the parabolas while the parabolas average their best replies. Nothing here ne
 import torch
 from torch import Tensor
 
-from tightmax.core.tensors import cast
 from tightmax.core.options import Deadline
+from tightmax.core.tensors import cast
 from tightmax.search.condensed.problem import Condensed
 from tightmax.search.condensed.semidefinite import Certificate, Lifted
 

@@ -9,18 +9,15 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
-from tightmax.core.sets import InputSet
-from tightmax.core.tensors import total
+from tightmax.core.budget import Budget, Use
 from tightmax.core.interval import Interval
-from tightmax.core.options import Deadline
 from tightmax.core.rounding import TINY, gamma, inflate, term_size
+from tightmax.core.sets import BoxSet, InputSet
+from tightmax.core.tensors import total
 from tightmax.engines.backward import ByValue, Enclosure, Record, lower_plane
 from tightmax.ops.elementwise import Elementwise, Lines
 from tightmax.ops.nonlinear import Planes, Relaxation, unit_rows
 from tightmax.search.condensed.problem import Condensed, Stage, added, joined, residue_range
-
-# Numbers in one batch of backward rows.
-_PIECE = 2**23
 
 
 @dataclass(frozen=True, eq=False)
@@ -58,11 +55,17 @@ def condense(
     objective: ByValue,
     positions: ByValue,
     most_units: int,
-    deadline: Deadline,
+    budget: Budget,
 ) -> Condensed | None:
     """None if there is nothing to split."""
     record = Record()
     slope, offset = lower_plane(enclosure, objective, positions, record)
+    # Each unit has a row of weights on the input, on its own value and on the other units.
+    widest = max(
+        enclosure.boxes[0].lower.numel(), *(w[0].numel() for w in record.weights.values()), 0
+    )
+    while most_units and not budget.allows(Use.UNITS, most_units * (widest + 2 * most_units)):
+        most_units = most_units * 7 // 8
     chosen = _choose(enclosure, record, positions, most_units)
     if not chosen:
         return None
@@ -90,7 +93,7 @@ def condense(
         [residue_range(u.op, u.known, u.base) for u in neurons]
         or [Interval(offset[:0], offset[:0])]
     )
-    forms = [_forms(opened, found, entries, residues, deadline) for found in units]
+    forms = [_forms(opened, found, entries, residues, budget) for found in units]
     on_input, on_residues, shift, noise = (torch.cat(parts) for parts in zip(*forms, strict=True))
     problem = Condensed(
         region=enclosure.region,
@@ -188,7 +191,7 @@ def _terms(
     known = Interval(terms.shift, terms.shift)
     for source, form in zip(enclosure.graph.nodes[value - 1].inputs, terms.forms, strict=True):
         forms[source] = forms[source] + form if source in forms else form
-        values = InputSet(enclosure.boxes[source], enclosure.boxes[source])
+        values = BoxSet(enclosure.boxes[source], enclosure.boxes[source])
         known = added(known, Interval(values.minimum(form), -values.minimum(-form)))
     rows = terms.weight[None], terms.slope[None], terms.gain[None]
     return _Units(
@@ -201,13 +204,13 @@ def _forms(
     units: _Units,
     entries: dict[int, Tensor],
     residues: Interval,
-    deadline: Deadline,
+    budget: Budget,
 ) -> tuple[Tensor, ...]:
     """`(on_input, on_residues, shift, noise)`: the mean of each argument's two planes."""
-    piece = max(1, _PIECE // 2 // sum(box.lower.numel() for box in opened.boxes))
-    others, found = InputSet(residues, residues), []
+    piece = max(1, opened.rows_within(budget) // 4)
+    others, found = BoxSet(residues, residues), []
     for start in range(0, len(units.shift), piece):
-        deadline.check()
+        budget.deadline.check()
         span, record = slice(start, start + piece), Record()
         both = {value: torch.cat([form[span], -form[span]]) for value, form in units.forms.items()}
         slope, offset = lower_plane(opened, both, None, record)

@@ -11,9 +11,9 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from tightmax.core.sets import InputSet
 from tightmax.core.interval import Interval
 from tightmax.core.rounding import gamma, inflate, underflow
+from tightmax.core.sets import BoxSet
 from tightmax.ops import Multiply
 from tightmax.search.condensed.problem import Condensed, added, part
 
@@ -44,7 +44,7 @@ def _pulls(problem: Condensed, ranges: Interval) -> Interval:
 
 
 def fix_monotone_inputs(problem: Condensed) -> Condensed:
-    """The same minimum over a smaller box. The problem has one row, and a box for its region."""
+    """The same minimum over a smaller box. The problem has one row, and splittable entries."""
     shape = problem.region.box.lower.shape
     # The new minimum is at a point that no input need reach, where a group's sum may be negative.
     problem = replace(problem, group=torch.zeros_like(problem.group))
@@ -65,7 +65,7 @@ def fix_monotone_inputs(problem: Condensed) -> Condensed:
         noise = torch.where(settled, gamma(1) * shift.abs(), problem.noise)
         free = [int((ends.lower < ends.upper).sum()) for ends in (problem.region.box, box)]
         problem = replace(
-            problem, region=InputSet(box, inner), shift=shift, noise=noise, ranges=ranges
+            problem, region=BoxSet(box, inner), shift=shift, noise=noise, ranges=ranges
         )
         if free[1] >= 0.98 * free[0]:
             return replace(problem, ranges=problem.implied_ranges())

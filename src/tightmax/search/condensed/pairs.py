@@ -25,7 +25,7 @@ class Pairs:
         self.lifted = Lifted.of(problem) if small else None
         self.tables: dict[int, Tensor] = {}
 
-    def narrowed(self, ranges: Interval, unit: Tensor) -> Interval:
+    def implied(self, ranges: Interval, unit: Tensor) -> Interval:
         """Ranges (D, U), met with what that of `unit` (D, 1) implies."""
         if self.lifted is None:
             return ranges

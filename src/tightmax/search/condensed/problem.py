@@ -6,9 +6,9 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
-from tightmax.core.sets import InputSet
 from tightmax.core.interval import Interval
 from tightmax.core.rounding import gamma, inflate, round_down, round_up, term_size, underflow
+from tightmax.core.sets import BoxSet, InputSet
 from tightmax.ops.elementwise import Elementwise, Lines
 
 
@@ -94,7 +94,7 @@ class Condensed:
         whole = self.region
         lower, upper = whole.box.lower.flatten(), whole.box.upper.flatten()
         free = lower < upper
-        if whole.balls is not None or free.all() or not free.any():
+        if not len(whole.splittable) or free.all():
             return self, lambda points: points
         fixed, steps = torch.where(free, 0.0, lower), len(lower) + 2
         sizes = fixed.abs()
@@ -114,7 +114,7 @@ class Condensed:
 
         return replace(
             self,
-            region=InputSet(box, inner),
+            region=BoxSet(box, inner),
             on_input=self.on_input[:, free],
             shift=self.shift + self.on_input @ fixed,
             noise=inflate(self.noise + shift_error),

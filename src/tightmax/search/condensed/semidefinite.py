@@ -14,13 +14,12 @@ from torch import Tensor
 
 from tightmax.core import ellipsoids
 from tightmax.core.interval import Interval
-from tightmax.core.options import Deadline
 from tightmax.core.rounding import FLOOR, TINY, gamma, inflate, length
+from tightmax.core.tensors import PIECE, by_pieces
 from tightmax.search.condensed.problem import Condensed, part, pieces
 
 # Each unit's range is cut into 2^HALVINGS pieces to find how high its parabola can sit.
 HALVINGS = 5
-NEVER = Deadline()
 
 
 @dataclass(frozen=True, eq=False)
@@ -43,17 +42,10 @@ class Lifted:
 
     @classmethod
     def of(cls, problem: Condensed) -> Lifted:
-        region, balls = problem.region, problem.region.balls
-        middle = region.centre.flatten()
-        if balls is None:
-            free = (region.box.lower < region.box.upper).flatten()
-            radius = region.box.reach(region.centre).flatten()
-            ball = torch.arange(len(middle), device=middle.device)
-        else:  # an ℓ1 ball lies in the ℓ2 ball of its radius
-            free, radius = balls.free.flatten(), torch.full_like(middle, balls.radius)
-            each = balls.lengths(balls.centre, 2)
-            ball = torch.arange(each.numel(), device=middle.device).reshape(each.shape)
-            ball = ball.expand(balls.centre.shape).flatten()
+        # An ℓ1 ball lies in the ℓ2 ball of its radius.
+        middle, given = problem.region.centre.flatten(), problem.region.generators
+        radius, ball = given.radius.flatten(), given.group.flatten()
+        free = ball >= 0
         feeding = problem.on_residues.any(0).nonzero()[:, 0]
         residues = part(problem.residue_ranges(problem.ranges), feeding)
         residue_radius = residues.reach(residues.midpoint)
@@ -106,7 +98,7 @@ class Certificate:
     weights: Tensor  # of the balls
 
 
-def certified_bound(lifted: Lifted, choice: Certificate, deadline: Deadline = NEVER) -> float:
+def certified_bound(lifted: Lifted, choice: Certificate) -> float:
     """A lower bound on the row, rounding included, for any choice. It may be NaN."""
     problem = lifted.problem
     tilt, bend, prices = choice.tilt.double(), choice.bend.double(), choice.prices.double()
@@ -118,10 +110,10 @@ def certified_bound(lifted: Lifted, choice: Certificate, deadline: Deadline = NE
     weights = weights + 1e-6 * weights.mean() + TINY
     rows = torch.cat([lifted.matrix, lifted.linear_part(prices)[None]])
     rows *= (weights.sum() / weights).sqrt()[lifted.ball]
-    factor = ellipsoids.factor(_product(rows, rows.T, deadline), 2 * rows.shape[1] + 16)
+    factor = ellipsoids.factor(_product(rows, rows.T), 2 * rows.shape[1] + 16)
     one = tilt.new_ones(1)
     quadratic = _least_on_ball(
-        factor, torch.cat([tilt, one]), torch.cat([bend, 0 * one]), weights.sum(), deadline
+        factor, torch.cat([tilt, one]), torch.cat([bend, 0 * one]), weights.sum()
     )
 
     parts = [heights, shares * problem.gain[0], -prices * lifted.residue_centre]
@@ -133,12 +125,8 @@ def certified_bound(lifted: Lifted, choice: Certificate, deadline: Deadline = NE
     return float(terms.sum() - gamma(len(terms) + 8) * sizes - TINY)
 
 
-def _product(left: Tensor, right: Tensor, deadline: Deadline) -> Tensor:
-    parts = []
-    for rows in left.split(256):
-        deadline.check()
-        parts.append(rows @ right)
-    return torch.cat(parts)
+def _product(left: Tensor, right: Tensor) -> Tensor:
+    return by_pieces(lambda rows: rows @ right, left, PIECE / 2)
 
 
 def _heights(lifted: Lifted, weight: Tensor, pull: Tensor, tilt: Tensor, bend: Tensor) -> Tensor:
@@ -167,16 +155,14 @@ def _least_parabola(curve: Tensor, slope: Tensor, box: Interval) -> Tensor:
     return torch.where(curve > 0, tangent, (curve * ends + slope) * ends).amin(0)
 
 
-def _least_on_ball(
-    factor: Tensor, tilt: Tensor, bend: Tensor, guess: Tensor, deadline: Deadline
-) -> Tensor:
+def _least_on_ball(factor: Tensor, tilt: Tensor, bend: Tensor, guess: Tensor) -> Tensor:
     """Lower bound on `tilt·y + bend·y²` for `y = factor @ s` and `‖s‖ ≤ 1`.
 
     Write it as `b·s + sᵀHs`. If `H + λI = RRᵀ` with `λ ≥ 0`, it is at least `−λ − ‖R⁻¹b/2‖²`. The
     factorisation and the solve are backward stable, and their errors act on a unit vector.
     """
     hessian, half = (
-        _product(factor.T, bend[:, None] * factor, deadline),
+        _product(factor.T, bend[:, None] * factor),
         factor.T @ tilt[:, None] / 2,
     )
     lengths = length(factor)
@@ -193,6 +179,4 @@ def _least_on_ball(
         if not found > best:
             break
         best = found
-        if deadline.remaining <= 0:
-            break
     return best

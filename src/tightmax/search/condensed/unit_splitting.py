@@ -10,12 +10,14 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from tightmax.core.tensors import cast
+from tightmax.core.ascent import Ascent
+from tightmax.core.batching import with_gradient
+from tightmax.core.budget import Budget, Use
 from tightmax.core.interval import Interval
 from tightmax.core.options import Deadline, Options
 from tightmax.core.rounding import TINY, gamma, term_size
+from tightmax.core.tensors import cast
 from tightmax.engines.backward import minimum
-from tightmax.engines.tuning import Ascent
 from tightmax.ops.elementwise import Lines
 from tightmax.search.condensed.pairs import Pairs
 from tightmax.search.condensed.problem import Condensed, part
@@ -29,7 +31,7 @@ class Pace:
     rate: float
 
 
-ROOT, CHILD, LEAF = Pace(40, 0.3), Pace(5, 0.15), Pace(100, 0.1)
+ROOT, CHILD, LEAF = Pace(steps=40, rate=0.3), Pace(steps=5, rate=0.15), Pace(steps=100, rate=0.1)
 # A batch of fewer domains than this costs about as much as one of this many.
 SMALL = 32
 # Numbers in the largest tensor of one batch.
@@ -112,7 +114,13 @@ class Lagrangian:
         return Dual(minimum(problem.region, shaped, offset), shaped, weight, positions)
 
     def tuned(
-        self, ranges: Interval, split: Tensor, settings: Tensor, pace: Pace, goal: float
+        self,
+        ranges: Interval,
+        split: Tensor,
+        settings: Tensor,
+        pace: Pace,
+        goal: float,
+        deadline: Deadline,
     ) -> tuple[Tensor, Tensor]:
         """The best settings found, in float32, and the arguments at the relaxed optimum.
 
@@ -126,18 +134,15 @@ class Lagrangian:
             torch.zeros_like(ranges.upper),
         )
         for step in range(pace.steps + 1):
-            with torch.enable_grad():
-                settings = settings.detach().requires_grad_()
-                bound = self.dual(ranges, lines, settings).bound
-                score = bound.sum()
-            chosen = torch.where((bound > best)[:, None], settings.detach(), chosen)
-            best = torch.maximum(best, bound.detach())
-            if step and (step == pace.steps or (best > goal).all()):
+            bound, slope = with_gradient(lambda at: self.dual(ranges, lines, at).bound, settings)
+            chosen = torch.where((bound > best)[:, None], settings, chosen)
+            best = torch.maximum(best, bound)
+            if step and (step == pace.steps or (best > goal).all() or deadline.remaining <= 0):
                 break
-            (gradient,) = torch.autograd.grad(score, settings)
+            gradient = slope()
             # The derivative in an upper end's multiplier is the argument less that end.
             heights = heights + (gradient[:, -units:] - heights) * 2 / (step + 2)
-            settings = ascent.step(gradient).add_(settings.detach()).clamp_min_(0).minimum(ceiling)
+            settings = ascent.step(gradient).add_(settings).clamp_min_(0).minimum(ceiling)
         arguments = (ranges.upper + heights / self.scale).nan_to_num(0.0)
         return chosen, arguments.clamp(ranges.lower, ranges.upper)
 
@@ -152,12 +157,13 @@ class UnitSplitting:
         progress: Progress,
         clause: int,
         options: Options,
+        budget: Budget,
     ) -> None:
-        self.problem, self.expand, self.options = problem, expand, options
+        self.problem, self.expand, self.options, self.budget = problem, expand, options, budget
         self.progress, self.clause = progress, clause
         self.exact = Lagrangian.of(problem)
         self.rough = cast(self.exact, torch.float32)
-        self.frontier = Frontier(options.memory * 1e9 / 4)
+        self.frontier = Frontier(budget)
         self.pairs = Pairs(problem)
         whole = Interval(problem.ranges.lower[None], problem.ranges.upper[None])
         unsplit = torch.zeros(1, 2 * problem.units, dtype=torch.bool, device=whole.lower.device)
@@ -192,7 +198,7 @@ class UnitSplitting:
             torch.cat([upper.scatter(1, unit, cut), upper]),
         )
         ends = torch.cat([unit + self.problem.units, unit])
-        halves = self.pairs.narrowed(halves, unit.repeat(2, 1))
+        halves = self.pairs.implied(halves, unit.repeat(2, 1))
         doubled = (torch.cat([part, part]) for part in (*rest, order))
         found = halves.lower, halves.upper, split.repeat(2, 1).scatter(1, ends, True), *doubled
         return select(found, ~(halves.lower > halves.upper).any(1))
@@ -203,13 +209,14 @@ class UnitSplitting:
         """Bound the domains, and queue the open ones with the units to split next."""
         problem, progress, goal = self.problem, self.progress, self.progress.goal(self.clause)
         settings, arguments = self.rough.tuned(
-            cast(ranges, torch.float32), split, settings, pace, goal
+            cast(ranges, torch.float32), split, settings, pace, goal, self.budget.deadline
         )
         lines = problem.lines(ranges)
         dual = self.exact.dual(ranges, lines, settings.double().nan_to_num(0, 0, 0).clamp_min(0))
         bounds = torch.maximum(dual.bound, inherited)
         if self.options.attack:
-            worst = bounds.topk(min(len(bounds), 8), largest=False).indices
+            most = min(8, self.budget.passes(Use.ATTACK, progress.problem.graph))
+            worst = bounds.topk(min(len(bounds), most), largest=False).indices
             progress.try_points(self.expand(problem.region.minimiser(dual.slope[worst])))
         worth, order = _worth(problem, ranges, lines, dual, arguments).topk(
             min(4, problem.units), 1

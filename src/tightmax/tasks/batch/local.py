@@ -1,12 +1,9 @@
 """Jobs on this machine's cores."""
 
-import contextlib
-import math
 import os
 import queue
 from collections.abc import Generator, Mapping
 from concurrent.futures import ThreadPoolExecutor, as_completed
-from pathlib import Path
 
 from tightmax.core.machine import available_cores
 from tightmax.tasks.batch.worker import Job, Worker
