@@ -16,9 +16,9 @@ import torch
 from torch import Tensor
 
 from tightmax import ops
-from tightmax.core.tensors import cast
 from tightmax.core.graph import Graph
 from tightmax.core.interval import Interval
+from tightmax.core.tensors import cast
 from tightmax.ops.elementwise import Elementwise
 from tightmax.ops.softmax import methods
 from tightmax.ops.softmax.interval import probability_range

@@ -146,7 +146,7 @@ def network_calls(size):
     yield "verify()", partial(tm.verify, net, ball, label)
     yield (
         "certified_radius()",
-        partial(tm.certified_radius, net, x, where=np.arange(x.shape[1]) < 1),
+        partial(tm.certified_radius, net, x, where=np.arange(x.shape[1]) < 1, effort=1),
     )
     yield "report()", partial(tm.report, tm.verify(net, tm.Ball(x, 9, norm=np.inf), label))
 
@@ -192,7 +192,7 @@ def command_calls(size):
         "explain": f"explain --file scores{size}.txt",
         "verify": verify,
         "verify --report": f"{verify} --report report.html",
-        "radius": f"radius model{size}.onnx --data input{size}.npz --norm inf",
+        "radius": f"radius model{size}.onnx --data input{size}.npz --norm inf --effort 1",
         "run": f"run list{size}.csv --out results.csv --overwrite",
         "certify": f"certify digits.onnx --data data{size}.npz --eps {RADIUS}",
     }

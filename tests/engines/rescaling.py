@@ -9,17 +9,29 @@ from dataclasses import replace
 import numpy as np
 import torch
 from soundness import exact
-from soundness.networks import EVERY_LAYER, NORMS, Builder, descend, pick, samples, specimen, tensor
+from soundness.networks import (
+    EVERY_LAYER,
+    NORMS,
+    Builder,
+    aim,
+    descend,
+    pick,
+    samples,
+    specimen,
+    tensor,
+)
 from soundness.trials import random_positions, short_round
 from torch.overrides import TorchFunctionMode
 
 import tightmax as tm
 from tightmax import ops
+from tightmax.core.budget import Budget
 from tightmax.core.constant import Constant
-from tightmax.core.options import Deadline, Options
+from tightmax.core.options import Options
 from tightmax.core.rounding import round_down
+from tightmax.core.sets import BoxSet
 from tightmax.engines.backward import lower_plane, minimum
-from tightmax.engines.forward.propagation import Effort
+from tightmax.engines.plan import Plan
 from tightmax.ops.softmax.methods import SoftmaxMethod
 from tightmax.search import strategy
 from tightmax.search.problem import Problem
@@ -131,9 +143,9 @@ class _Rescaler(Builder):
 
 
 def _region(found, power):
-    box, balls = found.region.box, found.region.balls
+    box, balls = found.region.box, found.region
     ends = times(box.lower, power), times(box.upper, power)
-    if balls is None:
+    if isinstance(balls, BoxSet):
         return tm.Box(*ends).input_set(box.lower.shape)
     radius = math.ldexp(balls.radius, power)
     given = replace(found.given, x=times(balls.centre, power), radius=radius, clip=ends)
@@ -142,8 +154,8 @@ def _region(found, power):
 
 def _is_inside(found, power, point):
     """Rounding to a subnormal number can take a point out of its ball."""
-    balls = found.region.balls
-    if balls is None:
+    balls = found.region
+    if isinstance(balls, BoxSet):
         return True
     step = abs(exact.exact(point) - exact.exact(times(balls.centre, power)))
     limit = exact.MP.mpf(math.ldexp(balls.radius, power)) ** balls.norm
@@ -190,20 +202,21 @@ def trial(seed):
         attack=False,
         branch=seed % 4 == 0,
         softmax=pick(rng, [None] * 12 + list(SoftmaxMethod)),
-        memory=pick(rng, (1.5, 1.5, 1.5, 1e-5)),
     )
-    effort = Effort(pick(rng, (1e6, 30)), pick(rng, (0, 0, 1e6)))
-    plan = short_round(effort=effort, tuning_steps=0, certificate_steps=2, branching_seconds=1e-3)
-    problem = Problem(graph, region, ((0,),), enough=lambda attacked: math.inf)
+    budget = Budget(pick(rng, (1e9, 1e9, 1e9, 1e4)))
+    plan = Plan(symbols=pick(rng, (1e6, 30)), tightening=pick(rng, (0, 0, 1e6)))
+    step = short_round(plan=plan, certificate_steps=2, branching_seconds=1e-3)
+    problem = Problem(graph, region, ((0,),), goal=aim(math.inf))
     with flushing(when):
-        progress = strategy.solve(problem, options, Deadline(), (plan,))
-    faults = ["the search passed a true value"] if progress.certified[0] > least else []
+        progress = strategy.solve(problem, options, budget, (step,))
+    certified = float(progress.certified[0])
+    faults = ["the search passed a true value"] if certified > least else []
     # A test for subnormal numbers can change its answer between two operations.
     if "failed" in progress.obstacle and when != "at random":
         faults.append(progress.obstacle)
     if progress.enclosure is not None:
         faults += _misses(rng, progress.enclosure, traces, powers, when)
-    return faults, least - progress.certified[0] < exact.MP.ldexp(100, powers[-1])
+    return faults, least - certified < exact.MP.ldexp(100, powers[-1])
 
 
 def _misses(rng, enclosure, traces, powers, when):

@@ -5,12 +5,13 @@ import contextlib
 import numpy as np
 import pytest
 import torch
-from soundness.networks import specimen, tensor
+from soundness.networks import aim, enclosed, specimen, tensor
 
 import tightmax as tm
 from tightmax import nn
+from tightmax.core.budget import Budget
 from tightmax.core.options import Deadline, Options
-from tightmax.engines.forward.propagation import Effort, enclose
+from tightmax.engines.plan import Plan
 from tightmax.engines.tuning import tuned_positions
 from tightmax.ops.softmax.methods import SoftmaxMethod
 from tightmax.search.attack import attack
@@ -42,16 +43,18 @@ def default_type(dtype):
 @torch.no_grad()
 def _search(found):
     """What each step gives, with no clock to cut it short."""
-    never, objective = Deadline(), {len(found.graph.nodes): tensor([[1, 0, 0]])}
-    progress = Progress(Problem(found.graph, found.region, ((0,),), enough=lambda _: np.inf))
-    attack(progress, 6, 3, never)
-    enclosure = enclose(found.graph, found.region, Options(), Effort(1e6, 1e5, 1), never)
+    never, budget, objective = Deadline(), Budget(), {len(found.graph.nodes): tensor([[1, 0, 0]])}
+    progress = Progress(Problem(found.graph, found.region, ((0,),), goal=aim(np.inf)))
+    attack(progress, 6, 3, budget)
+    plan = Plan(symbols=1e6, tightening=1e5, tightening_steps=1)
+    enclosure = enclosed(found.graph, found.region, plan)
     positions = tuned_positions(enclosure, objective, 2, never)
-    problem = condense(enclosure, objective, positions, 40, never)
+    problem = condense(enclosure, objective, positions, 40, budget)
     lifted = Lifted.of(problem)
     bound = certified_bound(lifted, choose_certificate(lifted, 4, never))
-    UnitSplitting(problem, lambda points: points, progress, 0, Options(attack=False))
-    return progress.worst.tolist(), enclosure.boxes[-1].lower.tolist(), bound, progress.certified
+    UnitSplitting(problem, lambda points: points, progress, 0, Options(attack=False), budget)
+    ends = progress.points, enclosure.boxes[-1].lower, progress.certified
+    return bound, [end.tolist() for end in ends]
 
 
 @other_types

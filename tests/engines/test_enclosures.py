@@ -4,14 +4,24 @@ import numpy as np
 import pytest
 import torch
 from soundness import exact
-from soundness.networks import NORMS, Layers, descend, pick, random_region, samples, specimen
+from soundness.networks import (
+    NORMS,
+    Layers,
+    descend,
+    enclosed,
+    pick,
+    random_region,
+    samples,
+    specimen,
+)
 from soundness.trials import misses
 
 from tightmax import ops
+from tightmax.core.options import Deadline
+from tightmax.core.sets import BoxSet
 from tightmax.core.sets.balls import DUAL_NORM
-from tightmax.core.options import Deadline, Options
 from tightmax.engines.backward import lower_bounds
-from tightmax.engines.forward.propagation import Effort, enclose
+from tightmax.engines.plan import Plan
 from tightmax.engines.tuning import tuned_positions
 from tightmax.ops.softmax.methods import SoftmaxMethod
 
@@ -34,26 +44,22 @@ def attacked(rng, found):
     return torch.cat([worst, samples(rng, found.region, 64)])
 
 
-def enclosed(found, effort=None, **options):
-    return enclose(found.graph, found.region, Options(**options), effort or Effort(), Deadline())
-
-
 @pytest.mark.parametrize("norm", NORMS)
 @pytest.mark.parametrize("name", NETWORKS)
 def test_each_kind_of_region_at_each_budget(name, norm):
     rng = np.random.default_rng([len(name), NORMS.index(norm)])
     found = specimen(rng, NETWORKS[name], (3, 4), norm, pick(rng, (0.01, 0.05, 0.3)))
     points = attacked(rng, found)
-    for memory, effort in [
-        (1.5, Effort(1e9, 1e7, 2)),
-        (1.5, Effort(30)),
-        (3e-5, Effort(300, 1e4)),
-        (3e-6, Effort()),
-        (1e-9, Effort()),
+    for memory, plan in [
+        (1e9, Plan(tightening=1e7, tightening_steps=2)),
+        (1e9, Plan(symbols=30)),
+        (3e4, Plan(symbols=300, tightening=1e4)),
+        (3e3, Plan()),
+        (1, Plan()),
     ]:
-        enclosure = enclosed(found, effort, memory=memory)
-        assert misses(rng, enclosure, points) == [], (memory, effort)
-        assert memory < 1 or enclosure.boxes[-1].magnitude.isfinite().all()
+        enclosure = enclosed(found.graph, found.region, plan, memory)
+        assert misses(rng, enclosure, points) == [], (memory, plan)
+        assert memory < 1e9 or enclosure.boxes[-1].magnitude.isfinite().all()
 
 
 @pytest.mark.parametrize("method", SoftmaxMethod)
@@ -61,14 +67,17 @@ def test_each_softmax_method(method):
     rng = np.random.default_rng(list(SoftmaxMethod).index(method))
     for radius, norm in ((0.02, 2), (0.3, "box"), (30, "box")):
         found = specimen(rng, ("attention", "attention"), (3, 3), norm, radius)
-        assert misses(rng, enclosed(found, softmax=method), attacked(rng, found)) == []
+        assert (
+            misses(rng, enclosed(found.graph, found.region, softmax=method), attacked(rng, found))
+            == []
+        )
 
 
 @pytest.mark.parametrize("name", NETWORKS)
 def test_tuning_raises_the_bounds_and_keeps_them_true(name):
     rng = np.random.default_rng(len(name))
     found = specimen(rng, NETWORKS[name], radius=0.3)
-    enclosure, objective = enclosed(found), {len(found.graph.nodes): SIDES}
+    enclosure, objective = enclosed(found.graph, found.region), {len(found.graph.nodes): SIDES}
     plain = lower_bounds(enclosure, objective)
     tuned = lower_bounds(
         enclosure, objective, tuned_positions(enclosure, objective, 15, Deadline())
@@ -82,7 +91,10 @@ def test_tuning_raises_the_bounds_and_keeps_them_true(name):
 def test_a_small_region_gets_nearly_exact_bounds(name):
     rng = np.random.default_rng(len(name))
     found = specimen(rng, NETWORKS[name], radius=1e-5)
-    values, box = found.graph.evaluate(attacked(rng, found)), enclosed(found).boxes[-1]
+    values, box = (
+        found.graph.evaluate(attacked(rng, found)),
+        enclosed(found.graph, found.region).boxes[-1],
+    )
     assert (box.upper - box.lower <= 1.05 * (values.amax(0) - values.amin(0)) + 1e-7).all()
 
 
@@ -108,19 +120,20 @@ def test_affine_networks_get_their_exact_range(norm):
     rng = np.random.default_rng(NORMS.index(norm))
     for _ in range(12):
         region = random_region(rng, (3, 3), norm, 0.5).input_set((3, 3))
-        graph, balls = shuffling_network(rng, region), region.balls
+        graph = shuffling_network(rng, region)
         centre = graph.evaluate(region.centre[None])[0]
         units = torch.eye(9, dtype=torch.float64).reshape(9, 3, 3)
         slopes = (graph.evaluate(region.centre + units) - centre).flatten(1).T.reshape(-1, 3, 3)
-        if balls is None:
+        if isinstance(region, BoxSet):
             widest = (slopes.abs() * (region.box.upper - region.box.lower)).sum((1, 2))
         else:
-            widest = 2 * balls.radius * balls.lengths(slopes, DUAL_NORM[balls.norm]).sum((1, 2))
+            lengths = (slopes * region.free).norm(DUAL_NORM[region.norm], region.axes, keepdim=True)
+            widest = 2 * region.radius * lengths.sum((1, 2))
         values = graph.evaluate(region.minimiser(torch.cat([slopes, -slopes])))
-        for memory in (1.5, 1e-5, 2e-6):
-            box = enclose(graph, region, Options(memory=memory), Effort(1e9), Deadline()).boxes[-1]
+        for memory in (1e9, 1e4, 2e3):
+            box = enclosed(graph, region, Plan(), memory).boxes[-1]
             assert (box.lower <= values + 1e-12).all() and (values - 1e-12 <= box.upper).all()
             assert (
-                memory < 1
+                memory < 1e9
                 or ((box.upper - box.lower).flatten() <= widest * (1 + 1e-6) + 1e-5).all()
             )

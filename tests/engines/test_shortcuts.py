@@ -6,111 +6,132 @@ from unittest import mock
 
 import numpy as np
 import pytest
-from soundness.networks import ACTIVATIONS, NORMS, Layers, samples, specimen
+import torch
+from soundness.networks import ACTIVATIONS, Layers, enclosed, samples, tensor
+from soundness.trials import noting
 
 import tightmax as tm
 from tightmax import ops
-from tightmax.core import ellipsoids
-from tightmax.core.options import Deadline, Options
-from tightmax.engines.forward import generators
-from tightmax.engines.forward import images as mapping
-from tightmax.engines.forward.packed_products import PackedProduct
-from tightmax.engines.forward.propagation import Effort, enclose
-from tightmax.ops import deferred_errors as folding
+from tightmax.core.budget import USUAL
+from tightmax.core.tensors import PIECE
+from tightmax.engines.forward.generators import Block, Family, row_ellipsoids
+from tightmax.engines.plan import Plan
+from tightmax.ops import deferred_errors
 
-BANDED = [ops.Relu, ops.Exp, ops.Gelu]
 SMOOTH = [kind for kind in ACTIVATIONS if getattr(kind, "jerk", None)]
+BANDED = [ops.Relu, ops.Exp, ops.Gelu]
+CROWDED = Plan(symbols=1)
 
 
-def escapes(rng, built, effort):
+def escapes(rng, built, plan=None, memory=USUAL):
     """Whether any of 48 random forms of the last value leaves its forward range."""
     flat = built.reshape(built.last, 1, -1)
     built.add(ops.Dense(built.constant(built.shape(flat)[1], 48)), flat)
-    box = enclose(built.graph, built.region, Options(), effort, Deadline()).boxes[-1]
+    box = enclosed(built.graph, built.region, plan or Plan(), memory).boxes[-1]
     values = built.graph.evaluate(samples(rng, built.region, 1024))
     assert box.magnitude.isfinite().all()
     return bool(((values < box.lower - 1e-12) | (values > box.upper + 1e-12)).any())
 
 
-def wide_layer_escapes(kind, effort):
-    """On balls of one or two dimensions, where the bounds are nearly exact."""
+def on_small_balls(layer, plan=None):
+    """Of one or two dimensions, where the bounds are nearly exact. Whether any value escapes."""
     rng, found = np.random.default_rng(0), []
     for shape, radius in [((1, 1), 0.1), ((1, 1), 2), ((1, 2), 0.3), ((2, 2), 0.5), ((2, 1), 20)]:
         built = Layers(rng, tm.Ball(rng.normal(size=shape), radius, axis=-1).input_set(shape))
-        built.dense(built.activation(built.dense(0, 10), kind), 2)
-        found.append(escapes(rng, built, effort))
+        built.dense(layer(built), 2)
+        found.append(escapes(rng, built, plan))
     return any(found)
 
 
+def smooth(kind, width=10):
+    return lambda built: built.activation(built.dense(0, width), kind)
+
+
+def banded(kind):
+    """Parabolas need a dense layer right before the curve, so a reshaping rules them out."""
+
+    def layer(built):
+        wide = built.dense(0, 10)
+        return built.activation(built.reshape(wide, *built.shape(wide)), kind)
+
+    return layer
+
+
+def gated(built):
+    gate = built.activation(built.dense(0, 10), ops.Silu)
+    return built.add(ops.Multiply(), gate, built.dense(0, 10))
+
+
+BANDS = {kind.__name__: banded(kind) for kind in BANDED} | {"gated": gated}
+
+
+@pytest.mark.parametrize("width", [10, 400])
 @pytest.mark.parametrize("kind", SMOOTH, ids=lambda kind: kind.__name__)
-@mock.patch.object(folding, "_TILE", 4)
-def test_errors_folded_as_powers(kind):
-    with mock.patch.object(folding, "_shape_of_powers", wraps=folding._shape_of_powers) as used:
-        assert not wide_layer_escapes(kind, Effort())
-    assert used.called
+def test_errors_deferred_as_powers(kind, width):
+    """The wider layer takes more than one tile."""
+    with noting(stages := set()):
+        assert not on_small_balls(smooth(kind, width))
+    assert "errors deferred by parabolas" in stages
 
 
-@pytest.mark.parametrize("kind", BANDED, ids=lambda kind: kind.__name__)
-@mock.patch.object(folding, "by_parabolas", lambda *_: None)
-def test_errors_folded_as_bands(kind):
-    """A smooth curve comes to this only where parabolas are no tighter."""
-    with mock.patch.object(folding, "by_band", wraps=folding.by_band) as used:
-        assert not wide_layer_escapes(kind, Effort(1))
-    assert used.called
+@pytest.mark.parametrize("name", BANDS)
+def test_errors_deferred_as_bands(name):
+    with noting(stages := set()):
+        assert not on_small_balls(BANDS[name], CROWDED)
+    assert "errors deferred by bands" in stages
 
 
-def shrunk_folds():
-    spread = folding._spread
+def shrunk_errors(factor=0.7):
+    spread = deferred_errors._spread
 
     def smaller(*arguments):
         found = spread(*arguments)
-        return replace(found, generators=0.7 * found.generators)
+        return replace(found, generators=factor * found.generators)
 
-    return mock.patch.object(folding, "_spread", smaller)
-
-
-def test_a_fold_that_is_too_small_is_caught():
-    with shrunk_folds():
-        assert any(wide_layer_escapes(kind, Effort()) for kind in SMOOTH)
+    return mock.patch.object(deferred_errors, "_spread", smaller)
 
 
-@pytest.mark.parametrize("kind", BANDED, ids=lambda kind: kind.__name__)
-@mock.patch.object(folding, "by_parabolas", lambda *_: None)
-def test_a_band_that_is_folded_too_small_is_caught(kind):
-    with shrunk_folds():
-        assert wide_layer_escapes(kind, Effort(1))
+def test_powers_that_are_too_small_are_caught():
+    with shrunk_errors():
+        assert any(on_small_balls(smooth(kind)) for kind in SMOOTH)
 
 
-@pytest.mark.parametrize("room", [True, False])
+@pytest.mark.parametrize("name", BANDS)
+def test_a_band_that_is_too_small_is_caught(name):
+    with shrunk_errors():
+        assert on_small_balls(BANDS[name], CROWDED)
+
+
 @pytest.mark.parametrize("norm", [1, 2, math.inf])
-def test_lanes_that_meet_in_attention(norm, room):
-    """With no room, the symbols are dropped where they cross."""
-    rng, name = np.random.default_rng(1), "factors" if room else "without_symbols"
-    choose = mapping._dense_families
-
-    def families(inputs, kept, space):
-        return choose(inputs, kept, space * room)
-
-    with (
-        mock.patch.object(
-            PackedProduct, name, autospec=True, side_effect=getattr(PackedProduct, name)
-        ) as used,
-        mock.patch.object(mapping, "_dense_families", families),
-    ):
+def test_parts_that_meet_in_attention(norm):
+    """With too little memory, their symbols are dropped where they meet."""
+    rng, stages = np.random.default_rng(1), set()
+    for memory in (USUAL, 6e4, 3e4, 2e4, 1e4):
         for radius in (1e-3, 1e-3, 0.03, 0.3):
-            built = Layers(
-                rng, tm.Ball(rng.normal(size=(3, 2)), radius, norm, axis=-1).input_set((3, 2))
-            )
+            ball = tm.Ball(rng.normal(size=(4, 2)), radius, norm, axis=-1)
+            built = Layers(rng, ball.input_set((4, 2)))
             built.attention(0)
-            assert not escapes(rng, built, Effort())
-    assert {call.args[0].by_column for call in used.call_args_list} == {True, False}
+            with noting(stages):
+                assert not escapes(rng, built, memory=memory)
+    assert stages >= {"a packed product", "a packed product without room"}
 
 
-@pytest.mark.parametrize("norm", NORMS)
-def test_working_in_small_pieces_changes_nothing(norm):
-    found = specimen(np.random.default_rng(0), ("norm", "attention", "norm", "gram"), norm=norm)
-    arguments = found.graph, found.region, Options(), Effort(), Deadline()
-    whole = enclose(*arguments).boxes[-1]
-    with mock.patch.object(generators, "_PIECE", 20), mock.patch.object(ellipsoids, "_PIECE", 1):
-        pieced = enclose(*arguments).boxes[-1]
-    np.testing.assert_allclose([pieced.lower, pieced.upper], [whole.lower, whole.upper], 1e-9)
+@pytest.mark.parametrize("dual", [1, 2, math.inf])
+@pytest.mark.parametrize("groups", [1, 64])
+def test_generators_too_many_for_one_piece(groups, dual):
+    shape = (2**18, 1) if dual == 1 else (groups, 2**18 // groups)
+    generators = tensor(np.random.default_rng(0).normal(size=(*shape, 2, 4)))
+    assert generators.numel() > PIECE / 4
+    each = torch.zeros(len(generators), dtype=torch.long)
+    block = Block(Family(dual, each, each, each + 1, True), generators, False)
+    torch.testing.assert_close(block.radius(), generators.norm(dual, 1).sum(0))
+    factors = row_ellipsoids([block], 0 * generators[0, 0], None, -1)
+    if dual != math.inf:
+        sizes = generators.norm(2, (1, 3))
+        shapes = torch.einsum("gsri,gsrj,gr->rij", generators, generators, sizes.sum(0) / sizes)
+        torch.testing.assert_close(factors @ factors.mT, shapes)
+    else:
+        directions = tensor(np.random.default_rng(1).normal(size=(2, 4)))
+        reached = torch.einsum("gsri,ri->gsr", generators, directions).abs().amax(1).sum(0)
+        found = torch.einsum("ri,ris->rs", directions, factors).norm(dim=-1)
+        assert (reached <= found).all() and (found <= 2 * reached).all()

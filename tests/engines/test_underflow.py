@@ -7,16 +7,14 @@ import pytest
 import torch
 from engines.rescaling import FLUSHING, flushing, times, trial
 from soundness import exact
-from soundness.networks import Builder, as_network, chain, tensor
+from soundness.networks import Builder, as_network, chain, enclosed, tensor
 
 import tightmax as tm
 from tightmax import ops
 from tightmax.core import ellipsoids
 from tightmax.core.constant import Constant
-from tightmax.core.options import Deadline, Options
 from tightmax.core.rounding import ROOT_ULPS
 from tightmax.engines.backward import lower_bounds
-from tightmax.engines.forward.propagation import Effort, enclose
 from tightmax.engines.intervals import interval_bounds
 
 every_mode = pytest.mark.parametrize("when", FLUSHING)
@@ -72,7 +70,7 @@ def test_a_tiny_number_meets_a_huge_one(name, when):
     graph, sides = chain((1,), *steps), tensor([[1], [-1]])
     with flushing(when):
         region = tm.Box(x, x).input_set((1,))
-        enclosure = enclose(graph, region, Options(), Effort(), Deadline())
+        enclosure = enclosed(graph, region)
         boxes = interval_bounds(graph, region.box), enclosure.boxes[-1]
         below, above = lower_bounds(enclosure, {len(steps): sides}).tolist()
     true = exact.trace(graph, [x])[-1]

@@ -1,20 +1,18 @@
 """A few small uses of each operator, and the inputs on which to bound them."""
 
 import math
-from dataclasses import dataclass
-from unittest import mock
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 import torch
-from soundness.networks import ACTIVATIONS, NEED_POSITIVE, Builder, tensor
+from soundness.networks import ACTIVATIONS, NEED_POSITIVE, Builder, enclosed, tensor
 
 import tightmax as tm
 from tightmax import ops
+from tightmax.core.budget import USUAL
 from tightmax.core.constant import Constant
 from tightmax.core.graph import Graph
 from tightmax.core.sets import InputSet
-from tightmax.core.options import Deadline, Options
-from tightmax.engines.forward.propagation import Effort, enclose
 from tightmax.ops.nonlinear import Ranges, Relaxed
 from tightmax.ops.softmax.methods import SoftmaxMethod
 
@@ -109,7 +107,35 @@ class Relaxing:
         return self.graph.nodes[-1].inputs
 
 
-def relaxing(rng, case, size, radius, symbols):
+@dataclass(frozen=True, eq=False)
+class _Watched(ops.NonlinearOp):
+    """An operator that notes what the forward pass gave it, and what it answered."""
+
+    op: ops.NonlinearOp
+    seen: list = field(default_factory=list)
+
+    @property
+    def mixes(self):
+        return self.op.mixes
+
+    def evaluate(self, *inputs):
+        return self.op.evaluate(*inputs)
+
+    def interval(self, *inputs):
+        return self.op.interval(*inputs)
+
+    def influence(self, position, marks):
+        return self.op.influence(position, marks)
+
+    def is_defined_on(self, *inputs):
+        return self.op.is_defined_on(*inputs)
+
+    def relax(self, *inputs, **settings):
+        self.seen.append((inputs, self.op.relax(*inputs, **settings)))
+        return self.seen[-1][1]
+
+
+def relaxing(rng, case, size, radius, symbols, memory=USUAL):
     """The inputs fill a box if `symbols` is 0, and share that many otherwise: 2 are a disc."""
     counts = [math.prod(shape) for shape in case.shapes]
     generators = [radius * rng.normal(size=(symbols or 1, *shape)) for shape in case.shapes]
@@ -131,13 +157,8 @@ def relaxing(rng, case, size, radius, symbols):
             x = built.add(ops.Gather(0, place, sum(counts)), 0)
         sources.append(built.reshape(x, *middle.shape))
     built.add(case.op, *sources)
-
-    seen, relax = [], type(case.op).relax
-
-    def watched(op, *inputs, **settings):
-        seen.append((inputs, relax(op, *inputs, **settings)))
-        return seen[-1][1]
-
-    with mock.patch.object(type(case.op), "relax", watched):
-        enclose(built.graph, region, Options(softmax=case.softmax), Effort(), Deadline())
-    return Relaxing(built.graph, region, *seen[-1])
+    watched = _Watched(case.op)
+    *nodes, last = built.graph.nodes
+    graph = replace(built.graph, nodes=(*nodes, replace(last, op=watched)))
+    enclosed(graph, region, memory=memory, softmax=case.softmax)
+    return Relaxing(built.graph, region, *watched.seen[-1])

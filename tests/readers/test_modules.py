@@ -331,7 +331,7 @@ def answers(module, x):
     (image, label), net = demo.example(), tm.load(module, x)
     small, large = (tm.Ball(image, radius, math.inf, clip=(0, 1)) for radius in (0.05, 0.25))
     proved, refuted = (tm.verify(demo.MODEL, ball, label) for ball in (small, large))
-    radius, found = tm.certified_radius(net, x), tm.bounds(net, tm.Ball(x, 0.1))
+    radius, found = tm.certified_radius(net, x, effort=1), tm.bounds(net, tm.Ball(x, 0.1))
     loss = tm.certify(net, (x, [radius.label]), 0.001, score="nll")
     verdicts = proved.verdict, proved.margin, refuted.verdict, refuted.counterexample.tolist()
     return verdicts, radius.certified, radius.attacked, found.lower.tolist(), loss.certified

@@ -11,11 +11,11 @@ from unittest import mock
 
 import numpy as np
 import torch
-from soundness.networks import NORMS, chain, inside, pick, random_region, tensor
+from soundness.networks import NORMS, aim, chain, inside, pick, random_region, tensor
 
 from tightmax import ops
+from tightmax.core.budget import Budget
 from tightmax.core.interval import Interval
-from tightmax.core.options import Deadline
 from tightmax.search.condensed import condensing
 from tightmax.search.condensed.problem import Condensed, Stage
 from tightmax.search.problem import Problem, Progress
@@ -135,10 +135,10 @@ def holds(ranges, values, hair=HAIR):
     return bool(((ranges.lower <= values + hair) & (values - hair <= ranges.upper)).all())
 
 
-def condensed_at(points, enclosure, objective, positions, units):
+def condensed_at(points, enclosure, objective, positions, units, budget=None):
     """A network's condensed problem, and its true inputs, arguments and rows at these points."""
     with mock.patch.object(condensing, "_forms", wraps=condensing._forms) as watched:
-        problem = condensing.condense(enclosure, objective, positions, units, Deadline())
+        problem = condensing.condense(enclosure, objective, positions, units, budget or Budget())
     if problem is None:
         return None
     values = [value.reshape(len(points), -1) for value in enclosure.graph.trace(points)]
@@ -168,4 +168,4 @@ def check_statements(problem, x, z, rows):
 def progress_towards(goal, problem):
     """For a search on a condensed problem that stops at a bound above `goal`."""
     graph = chain(problem.region.centre.shape)
-    return Progress(Problem(graph, problem.region, ((0,),), enough=lambda _: goal))
+    return Progress(Problem(graph, problem.region, ((0,),), goal=aim(goal)))

@@ -12,6 +12,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 from unittest import mock
 
+import numpy as np
 import torch
 from search import (
     test_bracket,
@@ -19,7 +20,7 @@ from search import (
     test_condensed_bounds,
     test_condensing,
     test_decomposition,
-    test_extending,
+    test_extension,
     test_frontier,
     test_input_splitting,
     test_monotone,
@@ -30,10 +31,10 @@ from search import (
 
 from tightmax.core.constant import Constant
 from tightmax.core.interval import Interval
-from tightmax.engines import backward, tuning
-from tightmax.graph import decomposition
-from tightmax.graph import extension as extending
+from tightmax.engines import backward, bound, tuning
+from tightmax.graph import decomposition, extension
 from tightmax.search import input_splitting, strategy
+from tightmax.search.bracket import Bracket
 from tightmax.search.condensed import condensing, monotone, semidefinite
 from tightmax.search.condensed import problem as condensed
 from tightmax.search.condensed.pairs import Pairs
@@ -41,8 +42,7 @@ from tightmax.search.condensed.problem import Condensed
 from tightmax.search.condensed.unit_splitting import Lagrangian, UnitSplitting
 from tightmax.search.frontier import Frontier, select
 from tightmax.search.problem import Progress
-from tightmax.tasks import bounds, margins, scores
-from tightmax.tasks.bracket import Bracket
+from tightmax.tasks import margins, scores
 
 
 @dataclass(frozen=True)
@@ -110,8 +110,8 @@ def narrower(share):
     return change
 
 
-def higher(bound):
-    return bound + 1e-3 * abs(bound)
+def higher(value):
+    return value + 1e-3 * abs(value)
 
 
 def _keeping_groups(fix, problem):
@@ -152,8 +152,8 @@ def _forgetting_clipped_parts(visit, search, *arguments):
         visit(search, *arguments)
 
 
-def _padding_with_the_first_row(start, progress):
-    start(progress)
+def _padding_with_the_first_row(start, progress, problem):
+    start(progress, problem)
     for members, rows in zip(progress.members, progress.problem.clauses, strict=True):
         members[len(rows) :] = 0
 
@@ -167,7 +167,7 @@ def _taking_infinity(certify, progress, clause, bound):
 
 
 def _fixing_by_the_first_row(_, problem):
-    return monotone.fix_monotone_inputs(problem) if problem.region.balls is None else None
+    return monotone.fix_monotone_inputs(problem) if len(problem.region.splittable) else None
 
 
 def _safe_a_little_further(record, bracket, found):
@@ -322,7 +322,7 @@ MUTANTS = {
             test_input_splitting.test_a_box_sheds_only_points_that_settle_every_clause,
         ),
         "inner ranges 0.1% narrow": Mutant(
-            input_splitting._Boxes._narrowed,
+            input_splitting._Boxes._layer_ranges,
             item(0, narrower(1e-3)),
             test_input_splitting.test_the_planes_and_ranges_of_a_box_hold_in_it,
         ),
@@ -351,7 +351,7 @@ MUTANTS = {
             test_frontier.test_a_domain_without_a_real_bound_stays_open,
         ),
     },
-    "spelling out": {
+    "decomposition": {
         "normalisation without its epsilon": Mutant(
             decomposition._Decomposer._normalised,
             argument(3, lambda eps: 0.0),
@@ -368,21 +368,21 @@ MUTANTS = {
             test_decomposition.test_the_outputs_agree_and_the_known_ranges_hold,
         ),
     },
-    "extending": {
+    "extension": {
         "decimals are taken for floats": Mutant(
-            extending.exact,
+            extension.exact,
             result(lambda found: Constant(found.value)),
-            test_extending.test_forms_have_their_weights_and_those_weights_errors,
+            test_extension.test_forms_have_their_weights_and_those_weights_errors,
         ),
         "any last layer is split off": Mutant(
-            extending.split_head,
+            extension.split_head,
             lambda _, graph: (replace(graph, nodes=graph.nodes[:-1]), graph.nodes[-1].op),
-            test_extending.test_only_one_whole_softmax_is_split_off,
+            test_extension.test_only_one_whole_softmax_is_split_off,
         ),
         "a bound on probabilities is dropped": Mutant(
             margins._on_logits,
             argument(1, lambda rows: [replace(row, bound=0) for row in rows]),
-            test_extending.test_a_row_is_above_zero_just_where_its_inequality_fails,
+            test_extension.test_a_row_is_above_zero_just_where_its_inequality_fails,
         ),
     },
     "tuning": {
@@ -397,14 +397,14 @@ MUTANTS = {
             test_condensing.test_a_tuned_plane_is_just_below_its_row,
         ),
         "tightened ranges 0.1% narrow": Mutant(
-            tuning.narrowed,
-            result(narrower(1e-3)),
-            test_condensing.test_a_narrowed_range_holds_its_value,
+            tuning.tightened,
+            result(lambda batches: [replace(b, box=narrower(1e-3)(b.box)) for b in batches]),
+            test_condensing.test_a_tightened_range_holds_its_value,
         ),
     },
     "clauses": {
         "short clauses borrow row 0": Mutant(
-            Progress.__post_init__,
+            Progress.__init__,
             _padding_with_the_first_row,
             test_clauses.test_a_clause_takes_the_best_real_bound_of_its_own_rows,
         ),
@@ -424,8 +424,8 @@ MUTANTS = {
             test_clauses.test_only_a_real_bound_above_the_goal_settles_a_clause,
         ),
         "bounds go to other rows": Mutant(
-            strategy._Search._certify,
-            argument(1, lambda rows: rows.flip(0)),
+            bound.bound,
+            fields(outputs=lambda box: Interval(box.lower.flip(0), box.upper.flip(0))),
             test_clauses.test_no_step_gives_a_clause_more_than_its_least_margin,
         ),
         "inputs are fixed for one row of several": Mutant(
@@ -447,12 +447,12 @@ MUTANTS = {
         ),
         "a margin of NaN is safe": Mutant(
             Bracket.record,
-            argument(1, lambda found: 0.5 if math.isnan(found) else found),
+            argument(1, lambda found: np.nan_to_num(found, nan=0.5, posinf=math.inf)),
             test_bracket.test_the_safe_end_is_the_largest_radius_that_had_a_margin,
         ),
         "margins 1e-4 high": Mutant(
-            bounds.least_outputs,
-            result(lambda least: least + 1e-4),
+            bound.bound,
+            fields(outputs=lambda box: Interval(box.lower + 1e-4, box.upper)),
             test_bracket.test_the_radius_of_a_linear_model_is_approached_from_below,
         ),
     },

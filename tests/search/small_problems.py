@@ -11,8 +11,10 @@ from soundness import exact
 from soundness.networks import (
     EVERY_LAYER,
     NORMS,
+    aim,
     chain,
     descend,
+    enclosed,
     inside,
     pick,
     samples,
@@ -24,9 +26,8 @@ import tightmax as tm
 from tightmax import ops
 from tightmax.core.constant import Constant
 from tightmax.core.graph import Graph
+from tightmax.core.options import Options
 from tightmax.core.sets import InputSet
-from tightmax.core.options import Deadline, Options
-from tightmax.engines.forward.propagation import Effort, enclose
 from tightmax.engines.intervals import Undefined
 from tightmax.search.problem import Problem, Progress
 
@@ -53,11 +54,11 @@ class Solved:
         return {len(self.graph.nodes): torch.eye(3, dtype=torch.float64)[list(self.rows)]}
 
     def enclosure(self):
-        return enclose(self.graph, self.region, OPTIONS, Effort(), Deadline())
+        return enclosed(self.graph, self.region)
 
     def progress(self, goal):
         """For a search that stops at a bound above `goal`."""
-        return Progress(Problem(self.graph, self.region, (self.rows,), enough=lambda _: goal))
+        return Progress(Problem(self.graph, self.region, (self.rows,), goal=aim(goal)))
 
 
 def tiny_networks(count, layers=EVERY_LAYER, norms=("box", "box", *NORMS), depth=2):
@@ -69,7 +70,7 @@ def tiny_networks(count, layers=EVERY_LAYER, norms=("box", "box", *NORMS), depth
         shape, radius = pick(rng, ((1, 1), (1, 2), (2, 1), (2, 2))), pick(rng, (0.03, 0.3, 1, 2))
         drawn = specimen(rng, names, shape, pick(rng, norms), radius)
         with contextlib.suppress(Undefined):
-            enclosure = enclose(drawn.graph, drawn.region, OPTIONS, Effort(), Deadline())
+            enclosure = enclosed(drawn.graph, drawn.region)
             if all(box.magnitude.max() < 1e3 for box in enclosure.boxes):
                 found += 1
                 yield rng, drawn, enclosure

@@ -4,12 +4,13 @@ import math
 
 import numpy as np
 import torch
+from soundness.clock import counted_branching
 from soundness.networks import as_network, chain, pick, tensor
 
 import tightmax as tm
 from tightmax import ops
 from tightmax.core.constant import Constant
-from tightmax.tasks.bracket import Bracket
+from tightmax.search.bracket import Bracket
 
 DUALS = {1: math.inf, 2: 2, math.inf: 1}
 
@@ -17,14 +18,18 @@ DUALS = {1: math.inf, 2: 2, math.inf: 1}
 def test_the_safe_end_is_the_largest_radius_that_had_a_margin():
     """Bounds need not fall as the radius grows, and may be no number at all."""
     for rng in map(np.random.default_rng, range(100)):
-        bracket, safe = Bracket(1.0, 1.0, rng.random(), 0.01, 12), [0.0]
+        ones = np.ones(pick(rng, (1, 1, 3)))
+        bracket, safe = Bracket(ones, ones, rng.random(), 0.01, 12), 0 * ones
         while bracket.is_open:
-            margin = pick(rng, (rng.random(), 1e-15, 0.0, -1e-15, -1.0, math.nan, math.inf))
-            safe += [bracket.radius] * (0 < margin < math.inf)
-            bracket.record(margin)
-            assert bracket.safe == max(safe)
+            choices = (*rng.random(4), 1e-15, 0.0, -1e-15, -1.0, math.nan, math.inf)
+            margins = rng.choice(choices, len(ones))
+            safe = np.maximum(safe, bracket.radius * ((margins > 0) & (margins < math.inf)))
+            bracket.record(margins)
+            assert bracket.safe <= safe.min() and (bracket.reached == safe).all()
+            assert bracket.safe == safe.min() or len(ones) > 1
 
 
+@counted_branching(2)
 def test_the_radius_of_a_linear_model_is_approached_from_below():
     """A last layer that keeps the classes' order leaves the radius as it is."""
     for rng in map(np.random.default_rng, range(36)):
@@ -41,6 +46,7 @@ def test_the_radius_of_a_linear_model_is_approached_from_below():
         assert found.certified > true * (1 - 1e-5) or not choices["effort"]
 
 
+@counted_branching(2)
 def test_a_radius_ends_where_a_layer_leaves_its_domain():
     """`√x` leads `−√x − 1` wherever there is a root."""
     steps = ops.Sqrt(), ops.Dense(Constant(tensor([[1, -1]]))), ops.Shift(Constant(tensor([0, -1])))

@@ -1,20 +1,20 @@
 """Each clause gets the bounds of its own rows, and is settled only by a bound above its goal."""
 
 import math
-from dataclasses import replace
 from fractions import Fraction
 
 import numpy as np
 from search.condensed_problems import HAIR
 from search.inequalities import excesses, random_inequality
 from search.small_problems import OPTIONS, tiny_networks
-from soundness.networks import as_network, chain, pick, samples, specimen, tensor
+from soundness.clock import Counted
+from soundness.networks import aim, as_network, chain, pick, samples, specimen, tensor
 from soundness.trials import box_property, short_round, short_search
 
 import tightmax as tm
 from tightmax import ops
+from tightmax.core.budget import Budget
 from tightmax.core.constant import Constant
-from tightmax.core.options import Deadline
 from tightmax.core.properties import Inequality
 from tightmax.search.problem import Problem, Progress
 from tightmax.search.strategy import solve
@@ -35,18 +35,19 @@ def test_a_clause_takes_the_best_real_bound_of_its_own_rows():
             progress.certify_rows(tensor(bounds))
             best = np.where(np.isfinite(bounds), np.fmax(best, bounds), best)
             wanted = [best[list(rows)].max() for rows in CLAUSES]
-            assert progress.certified == wanted
+            assert progress.certified.tolist() == wanted
             assert set(progress.open) == {c for c, bound in enumerate(wanted) if bound <= 0}
 
 
 def test_only_a_real_bound_above_the_goal_settles_a_clause():
-    for goal, others in ((0.0, {}), (0.25, {"enough": lambda _: 0.25})):
+    for goal, others in ((0.0, {}), (0.25, {"goal": aim(0.25)})):
         progress = progress_on(((0,), (1,)), **others)
         for bound in (math.nan, math.inf, -1.0, math.nextafter(goal, -1), goal):
             progress.certify(1, bound)
-            assert sorted(progress.open) == [0, 1]
+            assert sorted(progress.open) == [0, 1] and not progress.is_settled(1)
         progress.certify(1, math.nextafter(goal, 1))
-        assert progress.open == [0] and progress.certified == [-math.inf, math.nextafter(goal, 1)]
+        assert progress.open == [0]
+        assert progress.certified.tolist() == [-math.inf, math.nextafter(goal, 1)]
 
 
 def test_no_step_gives_a_clause_more_than_its_least_margin():
@@ -64,14 +65,13 @@ def test_no_step_gives_a_clause_more_than_its_least_margin():
         )
         clauses = tuple(CLAUSES[c] for c in rng.permutation(len(CLAUSES))[:3])
         least = tensor([outputs[:, rows].amax(1).min() for rows in clauses])
-        problem = Problem(graph, found.region, clauses, enough=lambda _: math.inf)
+        problem = Problem(graph, found.region, clauses, goal=aim(math.inf))
         first = short_round(quick_units=2, only_if_monotone=True)
         rounds = first, short_round(), short_round(decomposed=True)
-        options = replace(OPTIONS, memory=pick(rng, (1.5, 1.5, 1e-5)))
-        with short_search():
-            progress = solve(problem, options, Deadline(), rounds)
-        assert not progress.obstacle and (tensor(progress.certified) <= least + HAIR).all()
-        gaps += (least - tensor(progress.certified)).tolist()
+        budget = Budget(pick(rng, (1e9, 1e9, 1e4)), Counted(batches=2))
+        progress = solve(problem, OPTIONS, budget, rounds)
+        assert not progress.obstacle and (progress.certified <= least + HAIR).all()
+        gaps += (least - progress.certified).tolist()
     assert np.median(gaps) < 1e-3
 
 

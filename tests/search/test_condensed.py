@@ -15,10 +15,11 @@ from soundness.trials import random_positions
 
 import tightmax as tm
 from tightmax import ops
-from tightmax.core.tensors import cast
+from tightmax.core.budget import USUAL, Budget
 from tightmax.core.constant import Constant
 from tightmax.core.interval import Interval
 from tightmax.core.options import Deadline
+from tightmax.core.tensors import cast
 from tightmax.engines.backward import lower_bounds
 from tightmax.engines.tuning import tuned_positions
 from tightmax.search.condensed.certificate_choice import choose_certificate
@@ -54,7 +55,7 @@ def condensed(small, units=200, rng=None):
         positions = tuned_positions(enclosure, objective, 8, Deadline())
     else:
         positions = random_positions(rng, enclosure, objective)
-    return condense(enclosure, objective, positions, units, Deadline())
+    return condense(enclosure, objective, positions, units, Budget())
 
 
 def semidefinite_bound(problem, steps=30):
@@ -62,10 +63,11 @@ def semidefinite_bound(problem, steps=30):
     return certified_bound(lifted, choose_certificate(lifted, steps, Deadline()))
 
 
-def branched(problem, small, goal, batches, options=OPTIONS):
+def branched(problem, small, goal, batches, memory=USUAL):
     progress = small.progress(goal)
-    UnitSplitting(problem, lambda points: points, progress, 0, options).run(after_batches(batches))
-    return progress.certified[0]
+    search = UnitSplitting(problem, lambda points: points, progress, 0, OPTIONS, Budget(memory))
+    search.run(after_batches(batches))
+    return float(progress.certified[0])
 
 
 def stated_rows(problem, points, noise):
@@ -161,7 +163,7 @@ def test_splitting_rectifiers_reaches_the_enumerated_minimum(seed):
     goal = least - 0.02 * (least - root) - 1e-6
     assert goal < branched(problem, small, goal, PATIENCE) <= small.least
     assert branched(problem, small, least + 1e-9, 8) <= small.least
-    assert branched(problem, small, least + 1e-9, 8, replace(OPTIONS, memory=1e-6)) <= small.least
+    assert branched(problem, small, least + 1e-9, 8, memory=1e3) <= small.least
     assert semidefinite_bound(problem) <= small.least
 
 

@@ -9,8 +9,8 @@ from soundness import exact
 from soundness.networks import ACTIVATIONS, NEED_POSITIVE, pick, tensor
 
 from tightmax import ops
-from tightmax.core.sets import InputSet
 from tightmax.core.interval import Interval
+from tightmax.core.sets import BoxSet
 from tightmax.search.condensed.monotone import fix_monotone_inputs
 from tightmax.search.condensed.problem import added, pieces, residue_range
 from tightmax.search.condensed.semidefinite import Certificate, Lifted, certified_bound
@@ -75,10 +75,12 @@ def test_the_scales_of_rounding_cover_the_terms():
 def test_leaving_out_fixed_inputs_changes_nothing():
     smaller = 0
     for rng, whole in random_problems(120, shape=(2, 2)):
-        if whole.region.balls is None and rng.random() < 0.5:  # some inputs move, but only just
+        if (
+            isinstance(whole.region, BoxSet) and rng.random() < 0.5
+        ):  # some inputs move, but only just
             lower, upper = whole.region.inner.lower, whole.region.inner.upper
             box = Interval(lower, lower.lerp(upper, tensor(rng.choice([0, 1e-13, 1], (2, 2)))))
-            whole = replace(whole, region=InputSet(box, box))
+            whole = replace(whole, region=BoxSet(box, box))
         problem, expand = whole.without_fixed_inputs()
         smaller += problem.on_input.shape[1] < 4
         own = random_states(rng, problem, 256)
@@ -124,7 +126,7 @@ def test_rounding_is_paid_for_where_large_terms_cancel():
         box = Interval(far, torch.cat([far[:2], far[2:].nextafter(far[2:] + rng.integers(2))]))
         problem = replace(
             problem,
-            region=InputSet(box, box),
+            region=BoxSet(box, box),
             stages=tuple(replace(stage, op=ops.Relu()) for stage in problem.stages),
             shift=tensor(rng.normal(size=problem.units)) - problem.on_input @ far,
             offset=-problem.slope @ far,

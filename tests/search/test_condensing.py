@@ -1,22 +1,18 @@
 """What condensing and tuning state about a network holds at its true values, and only just."""
 
-from unittest import mock
-
 import numpy as np
-import torch
 from search.condensed_problems import HAIR, check_statements, condensed_at, holds
-from search.small_problems import OPTIONS, tiny_networks
-from soundness.networks import Builder, pick, samples, tensor
+from search.small_problems import tiny_networks
+from soundness.networks import Builder, enclosed, pick, samples, tensor
 from soundness.trials import random_positions
 
 import tightmax as tm
 from tightmax import ops
+from tightmax.core.budget import USUAL, Budget
 from tightmax.core.constant import Constant
 from tightmax.core.options import Deadline
 from tightmax.engines.backward import lower_bounds, lower_plane
-from tightmax.engines.forward.propagation import Effort, enclose
-from tightmax.engines.tuning import narrowed, tuned_positions
-from tightmax.search.condensed import condensing
+from tightmax.engines.tuning import tightened, tuned_positions
 
 
 def random_objective(rng, graph, rows):
@@ -30,8 +26,9 @@ def test_a_condensed_problem_holds_at_true_inputs():
         objective = random_objective(rng, found.graph, pick(rng, (1, 1, 2)))
         positions = pick(rng, (random_positions(rng, enclosure, objective), {}))
         points, units = samples(rng, found.region, 512), pick(rng, (1, 2, 4, 8, 200))
-        with mock.patch.object(condensing, "_PIECE", pick(rng, (1, 2**23))):
-            stated = condensed_at(points, enclosure, objective, positions, units)
+        # The smaller budget holds a few units, and takes their rows back one at a time.
+        budget = Budget(pick(rng, (USUAL, USUAL, 1e4)))
+        stated = condensed_at(points, enclosure, objective, positions, units, budget)
         if stated:
             problem, *_, rows = stated
             gaps.append(float((rows - check_statements(*stated)).min()))
@@ -49,7 +46,7 @@ def test_a_unit_that_reads_others_through_a_closed_one():
             z = built.add(ops.Dense(Constant(weight)), built.last)
             kink = built.values[z].quantile(rng.uniform(0.2, 0.8), 0)
             built.add(ops.Relu(), built.add(ops.Shift(Constant(-kink)), z))
-        enclosure = enclose(built.graph, region, OPTIONS, Effort(), Deadline())
+        enclosure = enclosed(built.graph, region)
         objective = {built.last: tensor(rng.normal(size=(1, width)))}
         if stated := condensed_at(built.values[0], enclosure, objective, {}, rng.integers(2, 6)):
             check_statements(*stated)
@@ -71,13 +68,13 @@ def test_a_tuned_plane_is_just_below_its_row():
     assert np.quantile(gaps, 0.2) < 1e-6
 
 
-def test_a_narrowed_range_holds_its_value():
+def test_a_tightened_range_holds_its_value():
     narrower = 0
     for rng, found, enclosure in tiny_networks(60):
         value = int(rng.integers(len(found.graph.nodes) // 2, len(found.graph.nodes))) + 1
         box, steps = enclosure.boxes[value], pick(rng, (0, 4))
-        entries = torch.tensor(rng.permutation(box.lower.numel())[:4])
-        new = narrowed(enclosure, value, box, entries, steps, OPTIONS, Deadline())
+        urgency = tensor(rng.random(2 * box.lower.numel()))
+        new = [*tightened(enclosure, value, box, urgency, 8, steps, Budget())][-1].box
         assert holds(new, found.graph.trace(samples(rng, found.region, 512))[value])
         narrower += bool((new.upper < box.upper - 1e-6).any())
     assert narrower > 10

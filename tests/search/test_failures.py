@@ -15,9 +15,10 @@ from soundness.trials import short_round, short_search
 
 import tightmax as tm
 from tightmax import ops
-from tightmax.core.sets import InputSet
 from tightmax.core.options import Deadline, OutOfTime
-from tightmax.engines.forward.propagation import Effort
+from tightmax.core.sets import InputSet
+from tightmax.engines import bound, tuning
+from tightmax.engines.plan import Plan
 from tightmax.search import input_splitting, strategy
 from tightmax.search.condensed import condensing, unit_splitting
 
@@ -27,10 +28,10 @@ STEPS = [
     (ops.Softmax, "relax"),
     (ops.MatMul, "relax"),
     (InputSet, "minimum"),
-    (strategy, "interval_bounds"),
-    (strategy, "enclose"),
-    (strategy, "lower_bounds"),
-    (strategy, "tuned_positions"),
+    (bound, "interval_bounds"),
+    (bound, "enclose"),
+    (tuning, "lower_bounds"),
+    (tuning, "tuned_positions"),
     (condensing, "lower_plane"),
     (strategy, "condense"),
     (strategy, "choose_certificate"),
@@ -51,7 +52,7 @@ def claim():
 
 def verify():
     net, region, level = claim()
-    with short_search(short_round(effort=Effort(1e6, 1e4), units=20)):
+    with short_search(short_round(plan=Plan(tightening=1e4, tuning_steps=2), units=20)):
         result = tm.verify(net, region, 0, at_least=level, attack=False)
     assert result.verdict == "unknown" and result.margin < 0
     return result

@@ -2,7 +2,6 @@
 
 import itertools
 import math
-from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -11,14 +10,13 @@ from search.condensed_problems import HAIR, holds
 from search.small_problems import OPTIONS, PATIENCE, by_descent, by_enumeration, tiny_networks
 from soundness import exact
 from soundness.clock import after_batches
-from soundness.networks import chain, pick, samples, specimen, tensor
+from soundness.networks import aim, chain, enclosed, pick, samples, specimen, tensor
 
 import tightmax as tm
 from tightmax import ops
+from tightmax.core.budget import USUAL, Budget
 from tightmax.core.interval import Interval
-from tightmax.core.options import Deadline
 from tightmax.engines.backward import lower_bounds
-from tightmax.engines.forward.propagation import Effort, enclose
 from tightmax.search import input_splitting
 from tightmax.search.input_splitting import InputSplitting, suits
 from tightmax.search.problem import Problem, Progress
@@ -34,12 +32,12 @@ PROBLEMS = {
 }
 
 
-def split(small, goal, *pauses, options=OPTIONS):
+def split(small, goal, *pauses, memory=USUAL):
     progress = small.progress(goal)
-    search = InputSplitting(small.enclosure(), progress, options, Deadline())
+    search = InputSplitting(small.enclosure(), progress, OPTIONS, Budget(memory))
     for batches in pauses:
         search.run(after_batches(batches))
-    return progress.certified[0]
+    return float(progress.certified[0])
 
 
 @pytest.mark.parametrize("seed", range(2))
@@ -51,7 +49,7 @@ def test_it_converges_from_below(name, seed):
     assert goal < split(small, goal, 0, PATIENCE) <= least
     false = float(least) + 1e-12
     assert -math.inf < split(small, false, 0, 8, 8) <= least
-    assert split(small, false, 8, options=replace(OPTIONS, memory=2e-6)) <= least
+    assert split(small, false, 8, memory=2e3) <= least
 
 
 def random_boxes(rng, whole, count):
@@ -103,16 +101,16 @@ def test_a_box_sheds_only_points_that_settle_every_clause():
 
 
 def splittable(count):
-    """Those made of elementwise layers alone have their boxes bounded in batches."""
+    """Those made of elementwise layers alone are bounded by lines, and the others by forward passes."""
     elementwise = tiny_networks(count, ("rectifier", "perceptron", "residual"), ("box",), 3)
     networks = itertools.chain(elementwise, tiny_networks(count // 2, norms=("box",)))
     return (found for found in networks if suits(found[1].region))
 
 
 def test_the_planes_and_ranges_of_a_box_hold_in_it():
-    batched = set()
+    by_lines = set()
     for rng, found, enclosure in splittable(40):
-        parts = input_splitting._Boxes(enclosure, OPTIONS, Deadline())
+        parts = input_splitting._Boxes(enclosure, torch.arange(3), OPTIONS, Budget())
         lower, upper, *ends = parts.start()
         whole = parts.inputs(torch.cat([lower, upper]), found.region.centre)
         assert holds(Interval(*whole), samples(rng, found.region, 16), 0)
@@ -123,8 +121,8 @@ def test_the_planes_and_ranges_of_a_box_hold_in_it():
         assert (heights(planes, points) <= values[-1].mT + HAIR).all()
         for layer, *known in zip(parts.layers, ends[::2], ends[1::2], strict=True):
             assert holds(Interval(*known), values[found.graph.nodes[layer - 1].inputs[0]])
-        batched.add(parts.batched)
-    assert batched == {True, False}
+        by_lines.add(parts.by_lines)
+    assert by_lines == {True, False}
 
 
 CLAUSES = (((0,),), ((1,), (2,)), ((2, 0),), ((0, 1), (2,)))
@@ -139,8 +137,8 @@ def test_every_input_keeps_a_box_with_a_bound_below_it():
         margins = torch.stack([outputs[:, rows].amax(1) for rows in clauses]).amin(0)
         least, spread = float(margins.min()), float(margins.max() - margins.min()) + 1e-6
         goal = least + spread * pick(rng, (-0.03, 1e-6, 0.1, 0.5, 2))
-        problem = Problem(found.graph, found.region, clauses, enough=lambda _, goal=goal: goal)
-        search = InputSplitting(enclosure, Progress(problem), OPTIONS, Deadline())
+        problem = Problem(found.graph, found.region, clauses, goal=aim(goal))
+        search = InputSplitting(enclosure, Progress(problem), OPTIONS, Budget())
         search.run(after_batches(5))
         frontier, x = search.frontier, points.flatten(1)[:, search.parts.free]
         promised = torch.full_like(margins, frontier.dropped)
@@ -150,19 +148,19 @@ def test_every_input_keeps_a_box_with_a_bound_below_it():
             promised = promised.minimum(bounds[:, None].where(within, math.inf).amin(0))
         assert (promised <= margins + HAIR).all()
         assert max(search.progress.certified) <= least + HAIR
-        gaps.append((least - min(search.progress.certified)) / spread)
+        gaps.append((least - float(search.progress.certified.min())) / spread)
     assert np.median(gaps) < 0.01
 
 
 def identity_search(box, clauses):
     graph, region = chain((2,), ops.Relu()), box.input_set((2,))
-    progress = Progress(Problem(graph, region, clauses, enough=lambda _: 5.0))
-    return progress, enclose(graph, region, OPTIONS, Effort(), Deadline())
+    progress = Progress(Problem(graph, region, clauses, goal=aim(5.0)))
+    return progress, enclosed(graph, region)
 
 
 def test_a_box_that_cannot_be_split_keeps_its_bound():
     progress, enclosure = identity_search(tm.Box(1, 1 + 2**-51), ((0,),))
-    search = InputSplitting(enclosure, progress, OPTIONS, Deadline())
+    search = InputSplitting(enclosure, progress, OPTIONS, Budget())
     search.run(after_batches(PATIENCE))
     assert not search.frontier.size and 1 - HAIR < search.frontier.bound <= 1
 
@@ -170,5 +168,5 @@ def test_a_box_that_cannot_be_split_keeps_its_bound():
 def test_a_settled_clause_takes_no_bound_from_the_others():
     progress, enclosure = identity_search(tm.Box([6, 8], [7, 9]), ((0,), (1,)))
     progress.certify(0, 5.5)
-    InputSplitting(enclosure, progress, OPTIONS, Deadline()).run(after_batches(PATIENCE))
+    InputSplitting(enclosure, progress, OPTIONS, Budget()).run(after_batches(PATIENCE))
     assert 5.5 <= progress.certified[0] <= 6 and 5 < progress.certified[1] <= 8

@@ -11,13 +11,14 @@ from soundness import exact
 from soundness.networks import pick, tensor
 
 from tightmax import ops
-from tightmax.core.sets import InputSet
 from tightmax.core.interval import Interval
+from tightmax.core.options import Deadline
+from tightmax.core.sets import BoxSet
 from tightmax.search.condensed.certificate_choice import choose_certificate
 from tightmax.search.condensed.monotone import fix_monotone_inputs
 from tightmax.search.condensed.pairs import Pairs
 from tightmax.search.condensed.problem import Condensed
-from tightmax.search.condensed.semidefinite import NEVER, Lifted, certified_bound
+from tightmax.search.condensed.semidefinite import Lifted, certified_bound
 from tightmax.search.condensed.unit_splitting import Lagrangian
 
 
@@ -41,7 +42,7 @@ def _rescaled(rng):
         if all(part.isfinite().all() for part in parts.values()):
             stages = tuple(replace(stage, op=ops.Relu()) for stage in own.stages)
             plain = {"noise": 0 * own.noise, "group": 0 * own.group, "stages": stages}
-            return replace(own, region=InputSet(box, box), **plain, **parts)
+            return replace(own, region=BoxSet(box, box), **plain, **parts)
 
 
 def _bounds(rng, problem: Condensed):
@@ -50,7 +51,7 @@ def _bounds(rng, problem: Condensed):
     start = lagrangian.start().double()
     for settings in (start, tensor(rng.random(start.shape))):
         yield float(lagrangian.dual(ranges, problem.lines(ranges), settings).bound)
-    yield certified_bound(lifted, choose_certificate(lifted, 1, NEVER))
+    yield certified_bound(lifted, choose_certificate(lifted, 1, Deadline()))
 
 
 def check(seed):
@@ -63,7 +64,7 @@ def check(seed):
     with flushing(FLUSHING[seed % 3]):
         problem = replace(problem, ranges=problem.implied_ranges())
         whole = Interval(problem.ranges.lower[None], problem.ranges.upper[None])
-        paired = Pairs(problem).narrowed(whole, torch.tensor([[0]]))
+        paired = Pairs(problem).implied(whole, torch.tensor([[0]]))
         fixed = fix_monotone_inputs(problem).without_fixed_inputs()[0]
         bounds = [*_bounds(rng, problem), *_bounds(rng, fixed)]
     assert not any(exact.escapes(paired, z[None]) for z in arguments), seed

@@ -9,20 +9,22 @@ from search.condensed_problems import HAIR, holds, least_value, random_problems,
 from soundness.networks import tensor
 
 from tightmax.core.interval import Interval
+from tightmax.core.options import Deadline
+from tightmax.core.sets import BoxSet
 from tightmax.search.condensed import semidefinite
 from tightmax.search.condensed.certificate_choice import choose_certificate
 from tightmax.search.condensed.pairs import Pairs
-from tightmax.search.condensed.semidefinite import NEVER, Certificate, Lifted, certified_bound
+from tightmax.search.condensed.semidefinite import Certificate, Lifted, certified_bound
 
 
 def variables(lifted, states):
     """The `u` of each state. The noise takes up whatever the other variables leave."""
     problem, (z, e) = states.problem, states.units()
     region, centre = problem.region, problem.region.centre.flatten()
-    if region.balls is None:
+    if isinstance(region, BoxSet):
         radius = (region.box.upper - region.box.lower).flatten() / 2
     else:
-        radius = region.balls.radius * region.balls.free.flatten().double()
+        radius = region.radius * region.free.flatten().double()
     residues = (e[:, lifted.feeding] - lifted.residue_centre) / lifted.residue_radius
     others = torch.cat([((states.x - centre) / radius)[:, radius > 0], residues], 1)
     rest = z - lifted.centre - others @ lifted.matrix[:, : others.shape[1]].T
@@ -81,7 +83,7 @@ def test_a_quadratic_is_bounded_on_a_ball_whatever_the_guess():
         least, multiplier = least_on_ball(factor.T @ (bend[:, None] * factor), factor.T @ tilt)
         for share in (1e-3, 0.3, 0.9, 30, 1 / 1.005):
             arguments = map(tensor, (factor, tilt, bend, share * multiplier))
-            bound = float(semidefinite._least_on_ball(*arguments, NEVER))
+            bound = float(semidefinite._least_on_ball(*arguments))
             assert bound <= least + HAIR
         gaps.append(least - bound)
     assert np.median(gaps) < 1e-9
@@ -91,7 +93,7 @@ def test_the_bound_nearly_reaches_the_least_value_and_never_passes_it():
     gaps = []
     for rng, problem in random_problems(70):
         lifted, least = Lifted.of(problem), least_value(rng, problem)
-        best = choose_certificate(lifted, 25, NEVER)
+        best = choose_certificate(lifted, 25, Deadline())
         bound = certified_bound(lifted, best)
         assert bound <= least + HAIR
         gaps.append((least - bound) / (random_states(rng, problem).least_margin().max() - least))
@@ -105,7 +107,7 @@ def test_the_bound_nearly_reaches_the_least_value_and_never_passes_it():
 def test_a_group_s_share_scales_all_that_it_gives():
     grouped = [(rng, problem) for rng, problem in random_problems(60) if problem.group.any()]
     for rng, problem in grouped:
-        choice = choose_certificate(Lifted.of(problem), 5, NEVER)
+        choice = choose_certificate(Lifted.of(problem), 5, Deadline())
         choice = replace(choice, shares=tensor(rng.random(len(choice.shares))))
         shares = torch.cat([tensor([1]), choice.shares])[problem.group]
         scaled = {name: shares * getattr(problem, name) for name in ("weight", "pull", "gain")}
@@ -118,7 +120,7 @@ def test_a_group_s_share_scales_all_that_it_gives():
 def test_a_certificate_of_nonsense_proves_nothing():
     for rng, problem in random_problems(10):
         lifted, least = Lifted.of(problem), least_value(rng, problem)
-        best = choose_certificate(lifted, 5, NEVER)
+        best = choose_certificate(lifted, 5, Deadline())
         for factor in (0, -1, 1e30, math.inf, math.nan):
             choice = Certificate(*(factor * part for part in vars(best).values()))
             assert not certified_bound(lifted, choice) > least + HAIR

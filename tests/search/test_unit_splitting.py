@@ -1,7 +1,6 @@
 """Branching on units loses no state, and comes close to the least value from below."""
 
 import math
-from dataclasses import replace
 from unittest import mock
 
 import numpy as np
@@ -17,8 +16,9 @@ from search.small_problems import OPTIONS
 from soundness.clock import after_batches
 from soundness.networks import pick, tensor
 
-from tightmax.core.tensors import cast
+from tightmax.core.budget import USUAL, Budget
 from tightmax.core.interval import Interval
+from tightmax.core.tensors import cast
 from tightmax.search.condensed.unit_splitting import Lagrangian, Pace, UnitSplitting
 
 
@@ -27,8 +27,9 @@ def problems(count):
     yield from random_problems(count // 3, rows=2)
 
 
-def started(problem, goal, options=OPTIONS):
-    return UnitSplitting(problem, lambda x: x, progress_towards(goal, problem), 0, options)
+def started(problem, goal, memory=USUAL):
+    progress = progress_towards(goal, problem)
+    return UnitSplitting(problem, lambda x: x, progress, 0, OPTIONS, Budget(memory))
 
 
 def members(lower, upper, z):
@@ -80,9 +81,9 @@ def test_the_search_comes_close_and_never_passes():
         least = least_value(rng, problem)
         spread = float(random_states(rng, problem).least_margin().max()) - least + 1e-6
         goal = least + spread * pick(rng, (1e-6, 1e-6, 0.3, -0.01))
-        search = started(problem, goal, replace(OPTIONS, memory=pick(rng, (1, 1, 1, 3e-6))))
+        search = started(problem, goal, pick(rng, (1e9, 1e9, 1e9, 3e3)))
         search.run(after_batches(4))
-        (bound,) = search.progress.certified
+        (bound,) = search.progress.certified.tolist()
         assert bound <= least + HAIR
         gaps.append((least - bound) / spread)
     assert np.median(gaps) < 1e-3

@@ -9,6 +9,7 @@ from tightmax.core import ellipsoids
 from tightmax.core.interval import Interval
 from tightmax.ops.products import Mixture
 from tightmax.ops.softmax import centred
+from tightmax.ops.spreads import Spread
 
 
 @dataclass(frozen=True)
@@ -43,9 +44,14 @@ def _narrower_range(relaxed):
     return replace(relaxed, box=Interval(relaxed.box.lower + cut, relaxed.box.upper))
 
 
+def _scaled(spread, factor):
+    name = "generators" if isinstance(spread, Spread) else "radii"
+    return replace(spread, **{name: factor * getattr(spread, name)})
+
+
 def _smaller_spreads(relaxed):
     linear = relaxed.linearisation
-    spreads = tuple(replace(own, generators=0.9 * own.generators) for own in linear.spreads)
+    spreads = tuple(_scaled(own, 0.9) for own in linear.spreads)
     linear = replace(linear, spreads=spreads)
     return replace(relaxed, linearisation=linear, planes=linear)
 

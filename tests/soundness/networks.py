@@ -8,10 +8,14 @@ import torch
 
 import tightmax as tm
 from tightmax import ops
+from tightmax.core.budget import USUAL, Budget
 from tightmax.core.constant import Constant
 from tightmax.core.graph import Graph, Network, Node
-from tightmax.core.sets import InputSet
+from tightmax.core.options import Options
+from tightmax.core.sets import BallSet, InputSet
+from tightmax.engines.forward.propagation import enclose
 from tightmax.engines.intervals import Undefined, interval_bounds
+from tightmax.engines.plan import EFFORTS
 from tightmax.ops.elementwise import Elementwise
 
 ACTIVATIONS = [kind for kind in ops.REGISTRY if issubclass(kind, Elementwise)]
@@ -32,6 +36,16 @@ def as_network(graph):
         return graph.evaluate(tensor(x)[None])[0].numpy()
 
     return Network(graph, original, np.dtype(np.float64), "test network")
+
+
+def enclosed(graph, region, plan=EFFORTS[1], memory=USUAL, softmax=None, known=None):
+    """One forward pass. `memory` is in bytes."""
+    return enclose(plan, graph, region, Options(softmax=softmax), Budget(memory), known)
+
+
+def aim(level):
+    """A goal for `Problem` that is the same for every clause."""
+    return lambda attacked: torch.full_like(attacked, level)
 
 
 def chain(shape, *steps):
@@ -55,8 +69,8 @@ def random_region(rng, shape, norm, radius):
 def inside(region, points):
     """Points pulled into the region, with room for the rounding of a ball's norm."""
     points, inner = region.project(points), region.inner
-    if region.balls is not None:
-        centre, radius = region.balls.centre, region.balls.radius
+    if isinstance(region, BallSet):
+        centre, radius = region.centre, float(region.radius)
         room = 2.0**-48 * centre.numel() * (1 + float(centre.abs().max()) / radius)
         return centre + (points - centre) * max(0.0, 1 - room)
     # An ℓ∞ ball's ends are rounded to nearest, which may be outward.
@@ -76,7 +90,6 @@ def samples(rng, region, count):
 def descend(region, losses, points, steps):
     """The best place that each point reaches, where `losses` gives one number for each."""
     best, chosen = torch.full((len(points),), math.inf, dtype=torch.float64), points.clone()
-    width = region.inner.upper - region.inner.lower
     for step in range(steps + 1):
         with torch.enable_grad():
             found = losses(points.requires_grad_())
@@ -85,10 +98,7 @@ def descend(region, losses, points, steps):
         best[better], chosen[better] = found.detach()[better], points[better]
         if step < steps:
             slope = torch.autograd.grad(total, source)[0].nan_to_num(0, 0, 0)
-            if region.balls is None:
-                move = slope.sign() * width
-            else:
-                move = 2 * region.balls.radius * region.balls.steepest(slope).nan_to_num(0, 0, 0)
+            move = 2 * region.steepest(slope).nan_to_num(0, 0, 0)
             points = region.project(points - max(0.7, 1e-4 ** (1 / steps)) ** step * move)
     return inside(region, chosen), best
 

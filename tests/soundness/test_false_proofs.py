@@ -40,7 +40,7 @@ def test_no_false_claim_about_a_large_network_is_proved():
         "monotone fixing",
         "semidefinite bound",
         "unit splitting",
-        "a spelt-out graph",
+        "a decomposed graph",
     }
     for task, gap in {"verdict": 1e-6, "radius": 0.05, "nll": 0.05, "brier": 0.05}.items():
         assert min(found.gap for found in outcomes if found.task == task) < gap

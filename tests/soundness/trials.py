@@ -14,16 +14,24 @@ import numpy as np
 import torch
 from soundness import exact, writing
 from soundness.clock import counted_branching
-from soundness.networks import as_network, descend, pick, random_specimen, samples, tensor
+from soundness.networks import (
+    as_network,
+    descend,
+    pick,
+    random_specimen,
+    samples,
+    tensor,
+)
 
 import tightmax as tm
-from tightmax.core.tensors import cast
 from tightmax.core.properties import Case, Inequality, Property, Variable
+from tightmax.core.tensors import cast
+from tightmax.engines import tuning
 from tightmax.engines.backward import lower_plane
 from tightmax.engines.forward.packed_products import PackedProduct
-from tightmax.engines.forward.propagation import Effort
+from tightmax.engines.plan import EFFORTS, Plan
 from tightmax.engines.tuning import starting_positions
-from tightmax.ops import deferred_errors as folding
+from tightmax.ops import deferred_errors
 from tightmax.ops.nonlinear import NonlinearOp, unit_rows
 from tightmax.ops.softmax.methods import SoftmaxMethod
 from tightmax.search import input_splitting, strategy
@@ -31,16 +39,16 @@ from tightmax.search.condensed import unit_splitting
 from tightmax.tasks import verify
 
 STAGES = {
-    "folding by bands": (folding, "by_band"),
-    "folding by parabolas": (folding, "by_parabolas"),
-    "lanes crossing": (PackedProduct, "factors"),
-    "lanes crossing without room": (PackedProduct, "without_symbols"),
-    "tuning": (strategy, "tuned_positions"),
+    "errors deferred by bands": (deferred_errors, "by_band"),
+    "errors deferred by parabolas": (deferred_errors, "by_parabolas"),
+    "a packed product": (PackedProduct, "factors"),
+    "a packed product without room": (PackedProduct, "without_symbols"),
+    "tuning": (tuning, "tuned_positions"),
     "condensing": (strategy, "condense"),
     "monotone fixing": (strategy, "fix_monotone_inputs"),
     "semidefinite bound": (strategy, "certified_bound"),
     "unit splitting": (unit_splitting.UnitSplitting, "run"),
-    "a spelt-out graph": (strategy, "decomposed"),
+    "a decomposed graph": (strategy, "decomposed"),
     "input splitting": (input_splitting.InputSplitting, "run"),
 }
 WEIGHTS = (Fraction(1), Fraction(-1), Fraction(2), Fraction(-1, 3), Fraction(1, 10))
@@ -66,7 +74,7 @@ class Outcome:
 
 def short_round(**changes):
     """A round of the search that takes a few steps of everything."""
-    steps = {"tuning_steps": 2, "certificate_steps": 6}
+    steps = {"plan": replace(EFFORTS[2], tuning_steps=2), "certificate_steps": 6}
     return replace(strategy.ROUNDS[1], **steps | changes)
 
 
@@ -75,8 +83,8 @@ def short_search(*rounds):
     """Make `tm.verify` run these rounds alone. Yields the list of its searches' progress."""
     seen = []
 
-    def solve(problem, options, deadline, *_):
-        seen.append(strategy.solve(problem, options, deadline, rounds))
+    def solve(problem, options, budget, *_):
+        seen.append(strategy.solve(problem, options, budget, rounds))
         return seen[-1]
 
     paces = {name: unit_splitting.Pace(5, 0.3) for name in ("ROOT", "CHILD", "LEAF")}
@@ -244,9 +252,14 @@ def run_trial(seed, device="cpu"):
         "memory": pick(rng, (1.5, 1.5, 1.5, 1e-4, 1e-5)),
         "device": device,
     }
-    effort = Effort(pick(rng, (1e6, 1e6, 100)), pick(rng, (0, 0, 0, 1e6)), int(deep))
-    plan = short_round(effort=effort, tuning_steps=2 * deep, units=pick(rng, (4, 30, 200)))
-    rounds = [plan, replace(plan, decomposed=True)][: 1 + (deep and rng.random() < 0.3)]
+    plan = Plan(
+        symbols=pick(rng, (1e6, 1e6, 100)),
+        tightening=pick(rng, (0, 0, 0, 1e6)),
+        tightening_steps=int(deep),
+        tuning_steps=2 * deep,
+    )
+    step = short_round(plan=plan, units=pick(rng, (4, 30, 200)))
+    rounds = [step, replace(step, decomposed=True)][: 1 + (deep and rng.random() < 0.3)]
     net = as_network(found.graph)
     if outcome.reader:
         try:

@@ -37,7 +37,7 @@ def test_bounds_agree_with_the_cpu(digits, effort):
 def test_radii_agree_with_the_cpu(digits, norm):
     net, image, _ = digits
     ours, usual = (
-        tm.certified_radius(net, image, norm, axis=None, device=device)
+        tm.certified_radius(net, image, norm, axis=None, effort=1, device=device)
         for device in (DEVICE, "cpu")
     )
     assert ours.certified == pytest.approx(usual.certified, rel=0.05)

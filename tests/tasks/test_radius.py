@@ -11,10 +11,13 @@ from torch import nn
 
 import tightmax as tm
 from tightmax.cli import main
-from tightmax.tasks import radius as radius_task
-from tightmax.tasks.bracket import Bracket
+from tightmax.core.interval import Interval
+from tightmax.engines.bound import Bound
+from tightmax.search import strategy
+from tightmax.search.bracket import Bracket
 
 DUALS = {1: math.inf, 2: 2, math.inf: 1}
+QUICK = "--tolerance", "0.2", "--effort", "1"
 
 
 @pytest.fixture(scope="module")
@@ -41,7 +44,7 @@ def test_a_linear_model_s_exact_radius_is_bracketed_closely(linear, norm, words)
     assert exact * (1 - 1e-6) < found.attacked < 1.05 * exact
     distances = torch.linalg.vector_norm(broken.double() - x, norm, -1)[0]
     assert distances.max() <= found.attacked and not distances[~where].any()
-    assert found.passes <= 6 and not found.timed_out
+    assert found.passes <= 3 and not found.timed_out
 
 
 def test_a_wrong_label_has_radius_zero(linear):
@@ -56,7 +59,10 @@ def test_no_time_certifies_nothing(linear):
 
 
 def test_a_bound_of_nan_certifies_nothing(linear, monkeypatch):
-    monkeypatch.setattr(radius_task, "least_outputs", lambda *_: torch.tensor([1, math.nan]))
+    def with_nan(*_):
+        return Bound(Interval(*torch.tensor([[1, math.nan], [2, 2]]).double()))
+
+    monkeypatch.setattr(strategy, "bound", with_nan)
     assert tm.certified_radius(*linear[1:]).certified == 0
 
 
@@ -94,9 +100,9 @@ def test_bad_arguments_are_named(linear, settings, cause):
     ids=["smooth", "levels out", "cliff"],
 )
 def test_the_bracket_closes_on_the_root(lost, start):
-    bracket = Bracket(1.0, 1e-6 / lost(1e-6), start, 0.02, 22)
+    bracket = Bracket(np.ones(1), np.array([1e-6 / lost(1e-6)]), start, 0.02, 22)
     while bracket.is_open:
-        bracket.record(1 - lost(bracket.radius))
+        bracket.record(np.array([1 - lost(bracket.radius)]))
     assert 1 / 1.02 <= bracket.safe <= 1 <= bracket.unsafe
 
 
@@ -115,11 +121,11 @@ def classifier(tmp_path_factory):
 
 
 def test_the_command_has_a_row_for_each_token(classifier, capsys):
-    assert main(["radius", classifier, "Fine film", "--json", "--tolerance", "0.2"]) == 0
+    assert main(["radius", classifier, "Fine film", "--json", *QUICK]) == 0
     rows = json.loads(capsys.readouterr().out)["tokens"]
     assert [(row["position"], row["token"]) for row in rows] == [(1, "fine"), (2, "film")]
     assert all(0 < row["certified"] < (row["attacked"] or math.inf) for row in rows)
-    assert main(["radius", classifier, "Fine film", "--word", "FILM", "--tolerance", "0.2"]) == 0
+    assert main(["radius", classifier, "Fine film", "--word", "FILM", *QUICK]) == 0
     header, row = (line.split() for line in capsys.readouterr().out.splitlines())
     assert header[:3] == ["token", "certified", "attacked"] and row[0] == "film"
     assert 0.99 * rows[1]["certified"] < float(row[1]) <= rows[1]["certified"]
@@ -166,7 +172,7 @@ def test_a_narrow_checkpoint_is_bracketed_as_it_is_stored(classifier, tmp_path, 
     model.config.id2label = {1: "one", 2: "two"}
     model.save_pretrained(folder)
     (tokenizer := transformers.AutoTokenizer.from_pretrained(classifier)).save_pretrained(folder)
-    arguments = "fine film", "--json", "--tolerance", "0.2", "--report", str(tmp_path / "out.html")
+    arguments = "fine film", "--json", *QUICK, "--report", str(tmp_path / "out.html")
     assert main(["radius", str(folder), *arguments]) == 0
     out, err = capsys.readouterr()
     found, label = json.loads(out), model(**tokenizer("fine film", return_tensors="pt"))[0].argmax()

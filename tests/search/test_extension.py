@@ -2,7 +2,6 @@
 
 import math
 from fractions import Fraction
-from unittest import mock
 
 import numpy as np
 import torch
@@ -14,8 +13,7 @@ from tightmax import ops
 from tightmax.core.constant import Constant
 from tightmax.core.graph import Graph
 from tightmax.core.interval import Interval
-from tightmax.graph import extension as extending
-from tightmax.graph.extension import Extension, split_head
+from tightmax.graph.extension import Extension, exact, split_head
 from tightmax.tasks.margins import Rows
 
 
@@ -25,7 +23,7 @@ def test_a_number_that_is_no_float_carries_its_error():
         [Fraction(-(10**30), 7)],
         [Fraction(1, 10**400)],
     ):
-        found = extending.exact(numbers)
+        found = exact(numbers)
         errors = [0] * len(numbers) if found.error is None else found.error.tolist()
         for number, value, error in zip(numbers, found.value.tolist(), errors, strict=True):
             assert abs(number - Fraction(value)) <= error < 1e-14 * abs(value) + 1e-100
@@ -33,12 +31,13 @@ def test_a_number_that_is_no_float_carries_its_error():
 
 def test_forms_have_their_weights_and_those_weights_errors():
     """As one matrix, and gathered term by term."""
-    for seed, most in enumerate([0, 2**20] * 10):
-        rng, built = np.random.default_rng(seed), Extension((2, 3))
-        forms, x = [random_form(rng, 6) for _ in range(4)], tensor(rng.normal(size=(8, 2, 3)))
-        with mock.patch.object(extending, "MAX_DENSE_ENTRIES", most):
-            built.forms(0, [*forms, {5: Fraction(1, 3)}])
-        wanted = x.flatten(1) @ matrix([*forms, {5: Fraction(1, 3)}], 6)
+    for seed, width in enumerate([3, 2**17] * 6):
+        rng, built = np.random.default_rng(seed), Extension((2, width))
+        forms = [*(random_form(rng, 6) for _ in range(4)), {5: Fraction(1, 3)}]
+        built.forms(0, forms)
+        assert any(isinstance(node.op, ops.Dense) for node in built.graph.nodes) == (width == 3)
+        x = tensor(rng.normal(size=(2, 2, width)))
+        wanted = x.flatten(1)[:, :6] @ matrix(forms, 6)
         torch.testing.assert_close(built.graph.evaluate(x), wanted, rtol=0, atol=HAIR)
         parts = (part for node in built.graph.nodes for part in vars(node.op).values())
         (weights,) = (part for part in parts if isinstance(part, Constant))
