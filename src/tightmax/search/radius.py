@@ -162,7 +162,7 @@ class RadiusSearch:
 
     def _shorten(self, progress: Progress, radius: float) -> bool:
         """Replay the nearest inputs on the way to the worst one that seem to break a clause."""
-        for share in (0.125, 0.25, 0.5, 0.7, 0.85, 0.93, 0.97, 1.0):
+        for share in (0.125, 0.25, 0.5, 0.7, 0.85, 0.93, 0.97, 0.985, 0.993, 1.0):
             point = self.centre.lerp(progress.points[0], share)
             if share < 1 and self.budget.deadline.remaining <= 0:
                 continue
