@@ -7,7 +7,6 @@ import numpy as np
 from search.condensed_problems import HAIR
 from search.inequalities import excesses, random_inequality
 from search.small_problems import OPTIONS, tiny_networks
-from soundness.clock import Counted
 from soundness.networks import aim, as_network, chain, pick, samples, specimen, tensor
 from soundness.trials import box_property, short_round, short_search
 
@@ -68,8 +67,9 @@ def test_no_step_gives_a_clause_more_than_its_least_margin():
         problem = Problem(graph, found.region, clauses, goal=aim(math.inf))
         first = short_round(quick_units=2, only_if_monotone=True)
         rounds = first, short_round(), short_round(decomposed=True)
-        budget = Budget(pick(rng, (1e9, 1e9, 1e4)), Counted(batches=2))
-        progress = solve(problem, OPTIONS, budget, rounds)
+        budget = Budget(pick(rng, (1e9, 1e9, 1e4)))
+        with short_search():
+            progress = solve(problem, OPTIONS, budget, rounds)
         assert not progress.obstacle and (progress.certified <= least + HAIR).all()
         gaps += (least - progress.certified).tolist()
     assert np.median(gaps) < 1e-3

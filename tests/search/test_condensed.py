@@ -111,7 +111,7 @@ class TestAtTrueInputs:
             z.lerp(end, tensor(rng.random(z.shape) ** 4)) for end in vars(problem.ranges).values()
         )
         unit = torch.tensor(rng.integers(problem.units, size=(len(z), 1)))
-        ranges = Pairs(problem).narrowed(Interval(*near), unit)
+        ranges = Pairs(problem).implied(Interval(*near), unit)
         assert holds(ranges, z, 1e-9)
         exact, split = Lagrangian.of(problem), torch.ones(16, 2 * problem.units, dtype=torch.bool)
         ranges = Interval(ranges.lower[:16], ranges.upper[:16])

@@ -136,7 +136,7 @@ def test_a_split_narrows_other_units_only_to_where_they_can_be():
         near = [z.lerp(end, tensor(rng.choice([0, 0, 0.5], (len(z), 1)))) for end in whole]
         ends = (e.scatter(1, unit, n.gather(1, unit)) for e, n in zip(whole, near, strict=True))
         before = Interval(*ends)
-        ranges = Pairs(problem).narrowed(before, unit)
+        ranges = Pairs(problem).implied(before, unit)
         assert holds(ranges, z)
         narrowed += bool((ranges.upper < before.upper - 1e-3).any())
     assert narrowed > 40

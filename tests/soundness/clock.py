@@ -21,19 +21,6 @@ def after_batches(count):
     return _Countdown(looks=iter(range(count, 0, -1)))
 
 
-@dataclass(frozen=True)
-class Counted(Deadline):
-    """Never comes, and gives each spell of branching this many batches in place of its seconds."""
-
-    batches: int = field(kw_only=True)
-
-    def share(self, fraction):
-        return self
-
-    def within(self, seconds):
-        return after_batches(self.batches)
-
-
 def counted_branching(batches):
-    """`Counted`, for the tasks, which make their own deadlines."""
+    """Give each spell of branching this many batches in place of its seconds."""
     return mock.patch.object(Deadline, "within", lambda *_: after_batches(batches))
