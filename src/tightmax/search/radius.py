@@ -145,7 +145,7 @@ class RadiusSearch:
             step = torch.as_tensor(self.witness.input).to(self.centre) - self.centre
             start, steps = self.attacked / 2, step[None] / self.attacked * 2
         margin, linear = self.margins.min(keepdims=True), self.linear.min(keepdims=True)
-        bracket = Bracket(margin, linear, start, 0.02, ATTACK_ROUNDS, self.attacked)
+        bracket = Bracket(margin, linear, start, 0.01, ATTACK_ROUNDS, self.attacked)
         while bracket.is_open and budget.deadline.remaining > 0:
             radius = bracket.radius
             progress = Progress(replace(rough, region=self._on_device(radius)))
@@ -162,7 +162,7 @@ class RadiusSearch:
 
     def _shorten(self, progress: Progress, radius: float) -> bool:
         """Replay the nearest inputs on the way to the worst one that seem to break a clause."""
-        for share in (0.125, 0.25, 0.5, 0.7, 0.85, 0.93, 0.97, 0.985, 0.993, 1.0):
+        for share in (0.125, 0.25, 0.5, 0.7, 0.85, 0.93, 0.97, 1.0):
             point = self.centre.lerp(progress.points[0], share)
             if share < 1 and self.budget.deadline.remaining <= 0:
                 continue
