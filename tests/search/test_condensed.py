@@ -117,7 +117,9 @@ class TestAtTrueInputs:
         ranges = Interval(ranges.lower[:16], ranges.upper[:16])
         rough, rough_ranges = cast((exact, ranges), torch.float32)
         start = exact.start().repeat(16, 1)
-        settings = rough.tuned(rough_ranges, split, start, Pace(12, 0.2), math.inf)[0].double()
+        settings = rough.tuned(rough_ranges, split, start, Pace(12, 0.2), math.inf, Deadline())[
+            0
+        ].double()
         assert (
             exact.dual(ranges, problem.lines(ranges), settings).bound <= rows[:16, 0] + 1e-9
         ).all()

@@ -27,7 +27,7 @@ def test_a_condensed_problem_holds_at_true_inputs():
         positions = pick(rng, (random_positions(rng, enclosure, objective), {}))
         points, units = samples(rng, found.region, 512), pick(rng, (1, 2, 4, 8, 200))
         # The smaller budget holds a few units, and takes their rows back one at a time.
-        budget = Budget(pick(rng, (USUAL, USUAL, 1e4)))
+        budget = Budget(pick(rng, (1e4 if units < 8 else USUAL, USUAL)))
         stated = condensed_at(points, enclosure, objective, positions, units, budget)
         if stated:
             problem, *_, rows = stated

@@ -101,7 +101,7 @@ def test_a_box_sheds_only_points_that_settle_every_clause():
 
 
 def splittable(count):
-    """Those made of elementwise layers alone are bounded by lines, and the others by forward passes."""
+    """Those of elementwise layers alone are bounded by lines, and the rest by forward passes."""
     elementwise = tiny_networks(count, ("rectifier", "perceptron", "residual"), ("box",), 3)
     networks = itertools.chain(elementwise, tiny_networks(count // 2, norms=("box",)))
     return (found for found in networks if suits(found[1].region))

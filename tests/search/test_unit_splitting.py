@@ -18,6 +18,7 @@ from soundness.networks import pick, tensor
 
 from tightmax.core.budget import USUAL, Budget
 from tightmax.core.interval import Interval
+from tightmax.core.options import Deadline
 from tightmax.core.tensors import cast
 from tightmax.search.condensed.unit_splitting import Lagrangian, Pace, UnitSplitting
 
@@ -51,7 +52,9 @@ def test_a_domain_s_bound_is_below_its_states():
         lagrangian, split = Lagrangian.of(problem), torch.ones(48, 2 * problem.units).bool()
         rough, rough_ranges = cast((lagrangian, ranges), torch.float32)
         start = lagrangian.start().repeat(48, 1)
-        tuned = rough.tuned(rough_ranges, split, start, Pace(20, 0.2), math.inf)[0].double()
+        tuned = rough.tuned(rough_ranges, split, start, Pace(20, 0.2), math.inf, Deadline())[
+            0
+        ].double()
         for settings in (tensor(rng.random(tuned.shape)), start.double(), tuned):
             bounds = lagrangian.dual(ranges, problem.lines(ranges), settings).bound
             assert (bounds <= least + HAIR).all()
