@@ -20,7 +20,7 @@ from soundness.networks import (
     specimen,
     tensor,
 )
-from soundness.trials import random_positions, short_round
+from soundness.trials import MEMORIES, random_positions, short_round
 from torch.overrides import TorchFunctionMode
 
 import tightmax as tm
@@ -203,7 +203,7 @@ def trial(seed):
         branch=seed % 4 == 0,
         softmax=pick(rng, [None] * 12 + list(SoftmaxMethod)),
     )
-    budget = Budget(pick(rng, (1e9, 1e9, 1e9, 1e4)))
+    budget = Budget(1e9 * pick(rng, MEMORIES))
     plan = Plan(symbols=pick(rng, (1e6, 30)), tightening=pick(rng, (0, 0, 1e6)))
     step = short_round(plan=plan, certificate_steps=2, branching_seconds=1e-3)
     problem = Problem(graph, region, ((0,),), goal=aim(math.inf))

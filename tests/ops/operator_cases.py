@@ -9,7 +9,7 @@ from soundness.networks import ACTIVATIONS, NEED_POSITIVE, Builder, enclosed, te
 
 import tightmax as tm
 from tightmax import ops
-from tightmax.core.budget import USUAL
+from tightmax.core.budget import USUAL, Budget
 from tightmax.core.constant import Constant
 from tightmax.core.graph import Graph
 from tightmax.core.sets import InputSet
@@ -19,6 +19,22 @@ from tightmax.ops.softmax.methods import SoftmaxMethod
 # The size of the centres, and that of the radii.
 ORDINARY = [(1, 0), (1, 1e-13), (1, 1e-7), (1, 1e-2), (1, 0.5), (3, 4), (1, 60)]
 EXTREME = [(1e-200, 1e-200), (1e-30, 1e-32), (300, 0.1), (1e9, 1e9), (1e90, 1e85), (1e200, 1e190)]
+
+
+@dataclass(frozen=True)
+class Memory:
+    """In bytes. With none, the inputs carry balls and no symbols; the operator has no matrices."""
+
+    inputs: float = USUAL
+    operator: float = USUAL
+
+
+AMPLE = Memory()
+SHORT = {
+    "no matrices": Memory(operator=0),
+    "no symbols": Memory(inputs=0),
+    "neither": Memory(0, 0),
+}
 
 
 @dataclass(frozen=True, eq=False)
@@ -73,6 +89,7 @@ CASES = [
     Case(ops.Multiply(), ((2, 2), (2, 2))),
     Case(ops.MatMul(), ((2, 1, 2), (2, 2, 2))),
     Case(ops.MatMul(), ((2, 3), (3, 2)), "mixture", sign=1),
+    Case(ops.MatMul(), ((2, 1), (1, 1)), "mixture of one", sign=1),
     Case(ops.Softmax(), ROWS),
     Case(ops.Softmax(MASK), ((3, 3),), "masked"),
     *(Case(ops.Softmax(MASK), ((3, 3),), softmax=str(method)) for method in SoftmaxMethod),
@@ -112,6 +129,7 @@ class _Watched(ops.NonlinearOp):
     """An operator that notes what the forward pass gave it, and what it answered."""
 
     op: ops.NonlinearOp
+    budget: Budget
     seen: list = field(default_factory=list)
 
     @property
@@ -130,12 +148,12 @@ class _Watched(ops.NonlinearOp):
     def is_defined_on(self, *inputs):
         return self.op.is_defined_on(*inputs)
 
-    def relax(self, *inputs, **settings):
-        self.seen.append((inputs, self.op.relax(*inputs, **settings)))
+    def relax(self, *inputs, options, budget):
+        self.seen.append((inputs, self.op.relax(*inputs, options=options, budget=self.budget)))
         return self.seen[-1][1]
 
 
-def relaxing(rng, case, size, radius, symbols, memory=USUAL):
+def relaxing(rng, case, size, radius, symbols, memory=AMPLE):
     """The inputs fill a box if `symbols` is 0, and share that many otherwise: 2 are a disc."""
     counts = [math.prod(shape) for shape in case.shapes]
     generators = [radius * rng.normal(size=(symbols or 1, *shape)) for shape in case.shapes]
@@ -157,8 +175,8 @@ def relaxing(rng, case, size, radius, symbols, memory=USUAL):
             x = built.add(ops.Gather(0, place, sum(counts)), 0)
         sources.append(built.reshape(x, *middle.shape))
     built.add(case.op, *sources)
-    watched = _Watched(case.op)
+    watched = _Watched(case.op, Budget(memory.operator))
     *nodes, last = built.graph.nodes
     graph = replace(built.graph, nodes=(*nodes, replace(last, op=watched)))
-    enclosed(graph, region, memory=memory, softmax=case.softmax)
+    enclosed(graph, region, memory=memory.inputs, softmax=case.softmax)
     return Relaxing(built.graph, region, *watched.seen[-1])

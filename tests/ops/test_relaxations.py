@@ -3,9 +3,9 @@
 import numpy as np
 import pytest
 import torch
-from ops.operator_cases import EXTREME, NONLINEAR, ORDINARY, relaxing
+from ops.operator_cases import AMPLE, EXTREME, NONLINEAR, ORDINARY, SHORT, relaxing
 from soundness import exact
-from soundness.mutants import MUTANTS
+from soundness.mutants import MUTANTS, WITHOUT_ROOM
 from soundness.networks import descend, samples, tensor
 
 from tightmax import ops
@@ -86,12 +86,12 @@ def check(rng, found, steps):
         assert_linearisation_holds(found, values)
 
 
-def check_sizes(case, sizes, kinds, steps):
+def check_sizes(case, sizes, kinds, steps, memory=AMPLE):
     rng = np.random.default_rng(0)
     for turn, (size, radius) in enumerate(sizes):
         for symbols in np.roll(SYMBOLS, turn)[:kinds].tolist():
             try:
-                found = relaxing(rng, case, size, radius, symbols)
+                found = relaxing(rng, case, size, radius, symbols, memory)
             except Undefined:
                 assert size < 1e-100 or size > 1e100
                 continue
@@ -108,6 +108,40 @@ def test_sound_at_the_worst_points(case):
 @pytest.mark.parametrize("case", NONLINEAR, ids=str)
 def test_sound_on_extreme_numbers(case):
     check_sizes(case, EXTREME, 1, 1)
+
+
+@pytest.mark.parametrize(
+    ("case", "short"),
+    [
+        (case, short)
+        for case in NONLINEAR
+        for short in SHORT
+        # Only operators that mix entries ask for matrices, and named methods then give way.
+        if short == "no symbols" or (case.op.mixes and case.softmax in (None, "lse"))
+    ],
+    ids=str,
+)
+def test_sound_when_memory_is_short(case, short):
+    if case.op.mixes and not case.softmax:
+        check_sizes(case, ORDINARY[::-1] + EXTREME[::2], 1, 6, SHORT[short])
+        check_sizes(case, ORDINARY[3:5], 2, 6, SHORT[short])
+    else:
+        check_sizes(case, [ORDINARY[4]] * 2, 1, 3, SHORT[short])
+
+
+@pytest.mark.parametrize("symbols", SYMBOLS)
+def test_inputs_without_room_carry_balls(symbols):
+    found = relaxing(np.random.default_rng(0), NONLINEAR[-1], 1, 0.1, symbols, SHORT["no symbols"])
+    assert all(x.balls and not x.blocks for x in found.inputs)
+
+
+@pytest.mark.parametrize("name", WITHOUT_ROOM)
+def test_a_slightly_broken_fallback_is_caught(name):
+    mutant, short = WITHOUT_ROOM[name]
+    with mutant.applied(), pytest.raises(AssertionError):
+        for case in NONLINEAR:
+            if type(case.op) is mutant.operator and not case.softmax:
+                check_sizes(case, ORDINARY[3:], 4, 10, SHORT[short])
 
 
 @pytest.mark.parametrize("name", MUTANTS)

@@ -7,9 +7,10 @@ from unittest import mock
 from tightmax import ops
 from tightmax.core import ellipsoids
 from tightmax.core.interval import Interval
+from tightmax.engines.forward.zonotope import Zonotope
 from tightmax.ops.products import Mixture
 from tightmax.ops.softmax import centred
-from tightmax.ops.spreads import Spread
+from tightmax.ops.spreads import DiagonalSpread, Spread
 
 
 @dataclass(frozen=True)
@@ -78,5 +79,45 @@ MUTANTS = {
     ),
     "Normalisation's error 10% small": Mutant(
         ops.Normalize, ops.Normalize, "relax", _smaller_spreads
+    ),
+}
+
+
+def _diagonal(change):
+    """Of the spreads that stand in where matrices do not fit."""
+
+    def spoilt(relaxed):
+        linear = relaxed.linearisation
+        spreads = tuple(change(s) if isinstance(s, DiagonalSpread) else s for s in linear.spreads)
+        return replace(relaxed, linearisation=(new := replace(linear, spreads=spreads)), planes=new)
+
+    return spoilt
+
+
+def _times(factor):
+    return lambda found: factor * found
+
+
+# Each with the entry of `operator_cases.SHORT` under which it shows.
+WITHOUT_ROOM = {
+    "A product's row lengths 1% small": (
+        Mutant(ops.MatMul, Zonotope, "row_length", _times(0.99)),
+        "no matrices",
+    ),
+    "A mixture's ball 1% small": (
+        Mutant(ops.MatMul, ops.MatMul, "relax", _diagonal(lambda own: _scaled(own, 0.99))),
+        "no matrices",
+    ),
+    "Normalisation's ball 1% small": (
+        Mutant(ops.Normalize, ops.Normalize, "relax", _diagonal(lambda own: _scaled(own, 0.99))),
+        "neither",
+    ),
+    "The ellipsoids of balls 1% small": (
+        Mutant(ops.MatMul, Zonotope, "ellipsoid", _times(0.99)),
+        "no symbols",
+    ),
+    "The centred scores of balls 1% small": (
+        Mutant(ops.Softmax, Zonotope, "radius_of", _times(0.99)),
+        "no symbols",
     ),
 }

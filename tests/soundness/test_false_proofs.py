@@ -25,7 +25,9 @@ def sound_outcomes(trial, seeds):
 
 def test_no_false_claim_is_proved_and_no_bound_misses():
     outcomes = sound_outcomes(run_trial, range(200))
-    assert set().union(*(found.stages for found in outcomes)) == set(STAGES)
+    reached = Counter(stage for found in outcomes for stage in found.stages)
+    assert set(reached) == set(STAGES)
+    assert min(reached["balls through a dense layer"], reached["a batch of regions"]) > 15
     # Infinite bounds would pass all of the above, and so would readers that refuse every model.
     drawn = Counter(found.reader for found in outcomes)
     close = Counter(found.reader for found in outcomes if found.gap < 1e-3)

@@ -24,25 +24,37 @@ from soundness.networks import (
 )
 
 import tightmax as tm
+from tightmax import ops
+from tightmax.core.budget import Budget
+from tightmax.core.interval import Interval
+from tightmax.core.options import Options
 from tightmax.core.properties import Case, Inequality, Property, Variable
 from tightmax.core.tensors import cast
 from tightmax.engines import tuning
 from tightmax.engines.backward import lower_plane
 from tightmax.engines.forward.packed_products import PackedProduct
+from tightmax.engines.forward.zonotope import Zonotope
 from tightmax.engines.plan import EFFORTS, Plan
 from tightmax.engines.tuning import starting_positions
 from tightmax.ops import deferred_errors
 from tightmax.ops.nonlinear import NonlinearOp, unit_rows
 from tightmax.ops.softmax.methods import SoftmaxMethod
+from tightmax.ops.tangents import RankOne
 from tightmax.search import input_splitting, strategy
 from tightmax.search.condensed import unit_splitting
-from tightmax.tasks import verify
+from tightmax.tasks import questions, verify
+from tightmax.tasks.screening import proved_together
 
 STAGES = {
     "errors deferred by bands": (deferred_errors, "by_band"),
     "errors deferred by parabolas": (deferred_errors, "by_parabolas"),
     "a packed product": (PackedProduct, "factors"),
     "a packed product without room": (PackedProduct, "without_symbols"),
+    "symbols given up": (Zonotope, "without_symbols"),
+    "balls through a dense layer": (ops.Dense, "on_balls"),
+    "balls through a tangent": (RankOne, "on_balls"),
+    "the lengths of rows": (Zonotope, "row_length"),
+    "a batch of regions": (torch, "vmap"),
     "tuning": (tuning, "tuned_positions"),
     "condensing": (strategy, "condense"),
     "monotone fixing": (strategy, "fix_monotone_inputs"),
@@ -54,6 +66,10 @@ STAGES = {
 WEIGHTS = (Fraction(1), Fraction(-1), Fraction(2), Fraction(-1, 3), Fraction(1, 10))
 # One trial in this many goes on to the condensed problem and to branching.
 DEEP_EVERY = 8
+# One in this many is also bounded in a batch with other regions.
+BATCH_EVERY = 9
+# In gigabytes: ample, and then from too little for matrices down to too little for any symbol.
+MEMORIES = (1.5, 1.5, 1.5, 1.5, 1e-4, 3e-5, 1e-5, 3e-6, 1e-7)
 # By a seed's remainder, the reader that its network comes through. The others are given as graphs.
 READERS = ("PyTorch", "ONNX", "ONNX", *[None] * 8)
 
@@ -232,6 +248,35 @@ def _false_claim(rng, found, steps):
     return {"spec": spec}, points, margin, scale
 
 
+def _batch_faults(rng, found, claim, worst, options):
+    """The region among smaller ones, for which the claim may well be true."""
+    net, regions = as_network(found.graph), [found.given]
+    for share in (pick(rng, (0, 1e-6, 0.1)), 0.5):
+        if isinstance(found.given, tm.Box):
+            ends = found.region.inner
+            regions.append(tm.Box(ends.lower, ends.lower.lerp(ends.upper, share)))
+        else:
+            regions.append(replace(found.given, radius=share * found.given.radius))
+    place = int(rng.integers(3))
+    regions.insert(place, regions.pop(0))
+    sets = [region.input_set(net.input_shape) for region in regions]
+    options = options | {"memory": pick(rng, (1.5, 1.5, 3e-3))}
+    faults, together = [], tm.bounds(net, regions, effort=1, **options)
+    for number, region in enumerate(sets):
+        point = worst if number == place else samples(rng, region, 1)[0]
+        box = Interval(together.lower[number], together.upper[number])
+        if exact.escapes(box, exact.trace(found.graph, point)[-1]):
+            faults.append("a range from a batch misses its value")
+    if "label" in claim:
+        question = questions.about_label(net, found.given, claim["label"], claim["at_least"])
+    else:
+        (question,) = questions.about_property(net, claim["spec"])
+    asked = [replace(question, region=region) for region in sets]
+    if place in dict(proved_together(asked, Options(**options), Budget(1e9 * options["memory"]))):
+        faults.append("a false claim was proved in a batch")
+    return faults
+
+
 def run_trial(seed, device="cpu"):
     rng, outcome, deep = np.random.default_rng(seed), Outcome(), seed % DEEP_EVERY == 0
     outcome.reader = READERS[seed % len(READERS)]
@@ -249,7 +294,7 @@ def run_trial(seed, device="cpu"):
     outcome.operators = {type(node.op).__name__ for node in found.graph.nodes}
     options = {
         "softmax": pick(rng, [None] * 12 + list(SoftmaxMethod)),
-        "memory": pick(rng, (1.5, 1.5, 1.5, 1e-4, 1e-5)),
+        "memory": pick(rng, MEMORIES),
         "device": device,
     }
     plan = Plan(
@@ -279,4 +324,7 @@ def run_trial(seed, device="cpu"):
             outcome.crash = progress.obstacle
         if progress.enclosure is not None:
             outcome.faults += misses(rng, cast(progress.enclosure, None, "cpu"), points)
+    if seed % BATCH_EVERY == 0:
+        with noting(outcome.stages):
+            outcome.faults += _batch_faults(rng, found, claim, points[0], options)
     return outcome
