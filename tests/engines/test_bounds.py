@@ -75,7 +75,7 @@ def test_layer_norm_where_the_variance_reaches_zero(tmp_path, effort):
     np.testing.assert_allclose(found.lower, -found.upper)
 
 
-def test_each_spelling_of_gelu_bounds_its_own_function(tmp_path):
+def test_each_form_of_gelu_bounds_its_own_function(tmp_path):
     numbers = {"r": 2**0.5, "a": (2 / math.pi) ** 0.5, "b": 0.044715, "1": 1.0, "3": 3.0, "h": 0.5}
     gate = [node("Add", ["c", "1"], ["g"]), node("Mul", ["x", "g"], ["d"])]
     gate.append(node("Mul", ["d", "h"], ["y"]))
@@ -84,14 +84,14 @@ def test_each_spelling_of_gelu_bounds_its_own_function(tmp_path):
     tanh += [node("Add", ["x", "q"], ["s"]), node("Mul", ["s", "a"], ["u"])]
     tanh.append(node("Tanh", ["u"], ["c"]))
     r, a, b = (exact.MP.mpf(float(np.float32(numbers[name]))) for name in "rab")
-    spellings = [
+    forms = [
         ([node("Gelu", ["x"], ["y"])], exact.CURVES[ops.Gelu]),
         ([node("Gelu", ["x"], ["y"], approximate="tanh")], exact.CURVES[ops.GeluTanh]),
         (erf + gate, lambda x: x * (1 + exact.MP.erf(x / r)) / 2),
         (tanh + gate, lambda x: x * (1 + exact.MP.tanh(a * (x + b * x**3))) / 2),
     ]
     x = np.linspace(-3, 3, 13)
-    for nodes, function in spellings:
+    for nodes, function in forms:
         found = tm.bounds(loaded(tmp_path, nodes, [13], numbers), tm.Box(x, x))
         assert not exact.escapes(found, np.array([function(point) for point in exact.exact(x)]))
         assert (found.upper - found.lower).max() < 1e-6

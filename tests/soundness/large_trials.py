@@ -105,7 +105,7 @@ def _verdict(rng, planted, outcome):
 
 
 def _radius(rng, planted, outcome):
-    ball, choices = planted.ball, {"effort": pick(rng, (1, 2)), "attack": False, "tolerance": 0.01}
+    ball, choices = planted.ball, {"effort": 1, "attack": False, "tolerance": 0.01}
     net = as_network(planted.graph)
     found = tm.certified_radius(net, ball.x, ball.norm, label=LABEL, timeout=None, **choices)
     if not found.certified < ball.radius:

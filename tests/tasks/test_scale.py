@@ -38,10 +38,10 @@ def test_the_rows_of_a_label_are_those_of_its_inequalities(head, label, classes)
 
 def test_a_label_is_broken_just_where_one_of_its_clauses_holds(identity):
     question = about_label(identity, tm.Box(0, 1), 1)
-    spelt = dataclasses.replace(question, clauses=tuple(question.clauses))
+    listed = dataclasses.replace(question, clauses=tuple(question.clauses))
     numbers = np.float32([-np.inf, -1, 0, 1e-45, 1, 1 + 2**-23, np.inf, np.nan])
     for y in np.random.default_rng(0).choice(numbers, (2000, 4)):
-        found, wanted = (asked.broken_by(Witness(y, y)) for asked in (question, spelt))
+        found, wanted = (asked.broken_by(Witness(y, y)) for asked in (question, listed))
         assert (found is None) == (wanted is None)
 
 
