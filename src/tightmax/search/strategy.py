@@ -53,7 +53,7 @@ class Round:
 _ON_UNITS = Round(plan=EFFORTS[2], attack_starts=1, attack_steps=8, units=1200, decomposed=True)
 ROUNDS = (
     Round(
-        plan=replace(EFFORTS[1], symbols=1e6, tuning_steps=4),
+        plan=replace(EFFORTS[1], tuning_steps=4),
         attack_starts=1,
         attack_steps=6,
         units=500,
@@ -70,7 +70,9 @@ ROUNDS = (
         certificate_steps=30,
         branching_seconds=0.3,
     ),
-    replace(_ON_UNITS, plan=replace(EFFORTS[2], tightening_steps=5), branching_seconds=0.5),
+    replace(
+        _ON_UNITS, plan=replace(EFFORTS[2], tightening_steps=5, least_gain=0), branching_seconds=0.5
+    ),
     Round(
         plan=replace(EFFORTS[3], tightening_steps=5),
         attack_starts=8,

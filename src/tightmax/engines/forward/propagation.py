@@ -28,6 +28,8 @@ from tightmax.ops.elementwise import Elementwise
 from tightmax.ops.nonlinear import Linearisation, Relaxation, affords_matrices
 from tightmax.ops.spreads import Spread
 
+# The backward rows that show whether more are worthwhile.
+SAMPLED_ROWS = 8
 # These depend on the graph alone, and a search makes many passes over one.
 _PARTS: WeakKeyDictionary[Graph, IndependentParts] = WeakKeyDictionary()
 
@@ -175,9 +177,16 @@ class _Pass:
         most, steps = 2 * int(self.plan.tightening / entries / 2), self.plan.tightening_steps
         # The backward rows share the memory with the generators.
         budget = self.budget.at(self.budget.layer, self.budget.free / 16)
-        for batch in tightened(self._so_far(), source, box, loss.repeat(2), most, steps, budget):
-            box = batch.box
-        return box
+        so_far, urgency, found = self._so_far(), loss.repeat(2), box
+        if self.plan.least_gain and most > 4 * SAMPLED_ROWS:
+            for batch in tightened(so_far, source, box, urgency, SAMPLED_ROWS, steps, budget):
+                found = batch.box
+            sample = loss.argsort(descending=True, stable=True)[: SAMPLED_ROWS // 2]
+            before, after = ((b.upper - b.lower).flatten()[sample].sum() for b in (box, found))
+            urgency = urgency * ~(after > (1 - self.plan.least_gain) * before)
+        for batch in tightened(so_far, source, found, urgency, most, steps, budget):
+            found = batch.box
+        return found
 
     def _linearised(
         self, inputs: list[Zonotope], linear: Linearisation, box: Interval, value: int

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from tightmax.core.batching import agreed
+from tightmax.core.batching import anywhere
 from tightmax.core.budget import Budget, Use
 from tightmax.core.interval import Interval
 from tightmax.core.options import Options
@@ -81,6 +81,7 @@ class CentredPlanes(Relaxation):
 
     centred: Centred
     rival: planes.Relaxation | None
+    uses_rival: Tensor  # false in the regions of a batch that would have none
     point: Tensor
     magnitude: Tensor
 
@@ -91,7 +92,7 @@ class CentredPlanes(Relaxation):
         if self.rival is None:
             return touch
         rows = _rowwise(weights)
-        behind = method.lower(rows)(self.point) < self.rival.lower(rows)(self.point)
+        behind = self._is_behind(method.lower(rows), self.rival.lower(rows))
         return torch.cat([touch, behind.movedim(-1, 0)[..., None]], -1)
 
     def lower(self, weights: Tensor, position: Tensor | None = None) -> Planes:
@@ -101,8 +102,8 @@ class CentredPlanes(Relaxation):
             return _summed(own)
         other = self.rival.lower(rows)
         if position is None:
-            return _summed(own.higher(other, self.point))
-        share = _rowwise(position)[..., keys]
+            return _summed(other.where(self._is_behind(own, other), own))
+        share = _rowwise(position)[..., keys] * self.uses_rival
         slope = share[..., None] * other.slope + (1 - share[..., None]) * own.slope
         offset = share * self._blendable(other) + (1 - share) * self._blendable(own)
         return _summed(planes.Plane(slope, offset))
@@ -132,6 +133,9 @@ class CentredPlanes(Relaxation):
         ceiling, slope, offset = self.centred.lines(rows, _rowwise(position[..., :keys]))
         share = self.centred.present * (1 - position[0, ..., keys:].sum(-1, keepdim=True))
         return share * (weights[0] - ceiling), share * slope[..., 0, :], share * offset[..., 0, :]
+
+    def _is_behind(self, own: planes.Plane, other: planes.Plane) -> Tensor:
+        return ~(own(self.point) >= other(self.point)) & self.uses_rival
 
     def _blendable(self, plane: planes.Plane) -> Tensor:
         """The offset, lowered by the rounding of a blend."""
@@ -171,9 +175,9 @@ class Softmax(NonlinearOp):
             return Relaxed(probability_range(ranges), _between(x, method), MethodPlanes(method))
         ranges = score_ranges(x, self.keep)
         centred = Centred.of(ranges)
-        is_wide = name is None and agreed((centred.width > WIDE).any())
-        rival = centred.fallback if is_wide else None
-        relaxation = CentredPlanes(centred, rival, ranges.point, x.box.magnitude)
+        is_wide = (centred.width > WIDE).any() & (name is None)
+        rival = centred.fallback if anywhere(is_wide) else None
+        relaxation = CentredPlanes(centred, rival, is_wide, ranges.point, x.box.magnitude)
         return Relaxed(centred.probabilities, _about_centre(x, centred), relaxation)
 
 
