@@ -28,12 +28,12 @@ STEP_WORK = 2**33
 class Use(IntEnum):
     """The bytes of the budget that one number takes, with its scratch copies."""
 
-    GENERATORS = 24
+    GENERATORS = 30
     ATTACK = 50
     DOMAINS = 64
     UNITS = 64
     MATRICES = 96
-    BACKWARD = 100
+    BACKWARD = 120
 
 
 @dataclass(frozen=True)
@@ -56,7 +56,9 @@ class Budget:
         # A float32 copy of the weights, and scratch for the largest of them.
         weights = 4 * size.weights + 8 * size.largest_weight
         least = weights + 100 * size.entries + 300 * size.largest_value
-        wanted = max(min(max(TIMES_WEIGHTS * 8 * size.weights, USUAL), AMPLE), 2 * least)
+        # Room for a symbol for each entry of a token, in the widest layers.
+        symbols = Use.GENERATORS * 3 * size.largest_value * max(graph.input_shape[-1:], default=1)
+        wanted = max(min(max(TIMES_WEIGHTS * 8 * size.weights, symbols, USUAL), AMPLE), 2 * least)
         memory = GIGABYTE * gigabytes if gigabytes else min(wanted, installed_memory() / 2)
         if least > max(memory, TRIFLE):
             limit = "memory is" if gigabytes else "by default it gets half of this machine's,"

@@ -30,11 +30,14 @@ def pieces(batch: Tensor, axis: int = 0, numbers: float = PIECE) -> tuple[Tensor
 def by_pieces(
     function: Callable[[Tensor], Tensor], batch: Tensor, numbers: float = PIECE
 ) -> Tensor:
-    """`function(batch)`, for a function that treats each item alone."""
+    """`function(batch)`, for a function that treats each item alone.
+
+    A batch of more than `numbers` goes in pieces, small enough to leave few gaps in the heap.
+    """
     if batch.numel() <= numbers:
         return function(batch)
     found, start = None, 0
-    for piece in map(function, pieces(batch, 0, numbers)):
+    for piece in map(function, pieces(batch, 0, numbers / 4)):
         found = piece.new_empty(len(batch), *piece.shape[1:]) if found is None else found
         found[start : (start := start + len(piece))] = piece
     assert found is not None

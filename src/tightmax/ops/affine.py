@@ -61,7 +61,8 @@ class Scale(LinearOp):
 
     def on_balls(self, balls: RowBalls, box: Tensor) -> RowBalls:
         sizes = inflate(self.factor.value.abs()).expand_as(box)
-        return balls.stretched(box, sizes.amax(balls.axis, keepdim=True))
+        radius = inflate(balls.radius * sizes.amax(balls.axes, keepdim=True))
+        return RowBalls.of(box, radius, *balls.axes)
 
 
 @dataclass(frozen=True, eq=False)
@@ -89,7 +90,7 @@ class Dense(LinearOp):
         row, entry = largest_singular_value(weight), inflate(length(weight, -2), weight.shape[-2])
         if weight.dim() > 2:
             row, entry = row[..., None, None], entry[..., None, :]
-        return RowBalls(balls.box, balls.along(-1), -1).stretched(box, row, entry)
+        return balls.stretched(box, row, entry)
 
 
 def _product(batch: Tensor, matrix: Tensor) -> Tensor:
@@ -120,7 +121,8 @@ class Centre(LinearOp):
         return gamma(size + 2) * (magnitudes[0] + magnitudes[0].mean(-1, keepdim=True))
 
     def on_balls(self, balls: RowBalls, box: Tensor) -> RowBalls:
-        return RowBalls.of(box, balls.along(-1))
+        one, mean = box.new_ones(()), balls.along(-1) * box.shape[-1] ** -0.5
+        return balls.stretched(box.fmin(inflate(balls.box + mean, 4)), one, one)
 
 
 @dataclass(frozen=True, eq=False)

@@ -13,12 +13,17 @@ from tightmax.ops.base import LinearOp
 
 class _Rearrangement(LinearOp):
     def on_balls(self, balls: RowBalls, box: Tensor) -> RowBalls | None:
-        """Unless entries are copied, each run of a new row is a part of one old row."""
-        if box.dim() < -balls.axis or self.rounding(balls.box) is not None:
+        """Unless entries are copied, any that come from one old row lie in its ball."""
+        if not box.dim() or self.rounding(balls.box) is not None:
             return None
         rows = torch.arange(balls.radius.numel()).to(box).reshape(balls.radius.shape) + 1
         radii, source = (self.apply(t.expand_as(balls.box)[None])[0] for t in (balls.radius, rows))
-        return RowBalls.of(box, length_of_runs(radii, source, balls.axis), balls.axis)
+        axes = [
+            a for a in range(-box.dim(), 0) if box.shape[a] > 1 and not source.diff(dim=a).any()
+        ]
+        if axes:
+            return RowBalls.of(box, radii.amax(axes, keepdim=True), *axes)
+        return RowBalls.of(box, length_of_runs(radii, source))
 
 
 @dataclass(frozen=True, eq=False)
@@ -48,8 +53,8 @@ class Permute(LinearOp):
         return (weights.permute(0, *(self.order.index(i) + 1 for i in range(len(self.order)))),)
 
     def on_balls(self, balls: RowBalls, box: Tensor) -> RowBalls:
-        axis = self.order.index(balls.axis % box.dim()) - box.dim()
-        return RowBalls(box, self.apply(balls.radius[None])[0], axis)
+        axes = tuple(self.order.index(axis % box.dim()) - box.dim() for axis in balls.axes)
+        return RowBalls(box, self.apply(balls.radius[None])[0], axes)
 
 
 def _spread(values: Tensor, axis: int, index: Tensor, size: int) -> Tensor:
@@ -113,9 +118,9 @@ class Sum(LinearOp):
         return gamma(self.size) * magnitudes[0].sum(self.axis, keepdim=True)
 
     def on_balls(self, balls: RowBalls, box: Tensor) -> RowBalls:
-        terms = self.size**0.5 if self.axis == balls.axis % box.dim() else 1
+        terms = self.size**0.5 if self.axis - box.dim() in balls.axes else 1
         radius = inflate(terms * balls.radius.sum(self.axis, keepdim=True), self.size)
-        return RowBalls.of(box, radius, balls.axis)
+        return RowBalls.of(box, radius, *balls.axes)
 
 
 @dataclass(frozen=True, eq=False)

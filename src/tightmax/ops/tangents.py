@@ -63,10 +63,13 @@ class LeftProduct(LinearOp):
 
     def on_balls(self, balls: RowBalls, box: Tensor) -> RowBalls:
         inner = self.matrix.shape[-1]
-        if balls.axis != -2:
-            return RowBalls.of(box, inflate(self.matrix.abs() @ balls.along(-1), inner))
-        gain = largest_singular_value(self.matrix)[..., None, None]
-        return balls.stretched(box, gain, inflate(length(self.matrix), inner)[..., None])
+        if -2 in balls.axes:
+            gain = largest_singular_value(self.matrix)[..., None, None]
+            return balls.stretched(box, gain, inflate(length(self.matrix), inner)[..., None], -2)
+        # Each new row is a weighted sum of old ones.
+        heads = [axis for axis in balls.axes if axis < -2]
+        weights = self.matrix.abs().amax(heads, keepdim=True) if heads else self.matrix.abs()
+        return RowBalls.of(box, inflate(weights @ balls.radius, inner), *balls.axes)
 
 
 @dataclass(frozen=True, eq=False)
@@ -108,7 +111,6 @@ class RankOne(LinearOp):
         return gamma(self.right.shape[-1] + 4) * self.term_sizes(magnitudes[0][None])[0]
 
     def on_balls(self, balls: RowBalls, box: Tensor) -> RowBalls:
-        balls = RowBalls(balls.box, balls.along(-1), -1)
         outer, steps = length(self.right)[..., None], 4 * self.right.shape[-1]
         row = self.scale.abs().amax(-1, keepdim=True) + length(self.left)[..., None] * outer
         entry = self.scale.abs() + inflate(self.left.abs()) * outer
@@ -118,12 +120,13 @@ class RankOne(LinearOp):
 
 @dataclass(frozen=True, eq=False)
 class Chain(LinearOp):
-    """`second(first(x))`."""
+    """`second(first(x))`, for two maps of each row. `gain` bounds its spectral norm."""
 
     mixes = True
 
     first: LinearOp
     second: LinearOp
+    gain: Tensor
 
     def apply(self, *inputs: Tensor) -> Tensor:
         return self.second.apply(self.first.apply(*inputs))
@@ -137,6 +140,5 @@ class Chain(LinearOp):
     def term_sizes(self, magnitudes: Tensor) -> Tensor:
         return self.second.term_sizes(self.first.term_sizes(magnitudes))
 
-    def on_balls(self, balls: RowBalls, box: Tensor) -> RowBalls | None:
-        found = self.first.on_balls(balls, self.first.absolute(balls.box[None])[0])
-        return found and self.second.on_balls(found, self.second.absolute(found.box[None])[0])
+    def on_balls(self, balls: RowBalls, box: Tensor) -> RowBalls:
+        return balls.stretched(box, self.gain, self.gain)

@@ -102,7 +102,7 @@ class _Pass:
             return
         found, room = self.values.pop(value), self._room(value)
         if _needs_symbols(self.graph, value):
-            found = found.promoted(room)
+            found = found.with_sparse_rows_loose().promoted(room)
         if self.parts.is_cut[value]:
             found = _reduced(found, self.parts.mixes_ahead[value], room).fitted(room)
         self.values[value] = found

@@ -178,6 +178,13 @@ class Zonotope:
             chosen = chosen & (loose > loose[chosen].kthvalue(rank).values)
         return found if chosen is wanted else found._plus(self.loose.where(wanted & ~chosen, 0.0))
 
+    def with_sparse_rows_loose(self) -> Zonotope:
+        """Few symbols hold such a row far better than its ball does."""
+        if (balls := self.balls) is None:
+            return self
+        loose = inflate(self.loose + balls.box.where(balls.is_sparse, 0.0))
+        return replace(self, loose=loose, balls=balls.without(balls.is_sparse))
+
     def merged(self, blocks: Sequence[Block], room: Room, of_input: bool) -> Zonotope:
         """With these blocks and all that has no symbols replaced by one ellipsoid for each row."""
         factors = replace(self, blocks=tuple(blocks)).ellipsoid()
@@ -187,7 +194,7 @@ class Zonotope:
 
     def reset(self, chosen: Tensor) -> Zonotope:
         """With the chosen entries replaced by their known range."""
-        middle, balls = self.known.midpoint, self.balls
+        middle = self.known.midpoint
         radius = self.known.reach(middle)
         blocks = (b.with_batch(torch.where(chosen, 0.0, b.batch)) for b in self.blocks)
         return replace(
@@ -196,5 +203,5 @@ class Zonotope:
             blocks=tuple(blocks),
             loose=torch.where(chosen, radius, self.loose),
             extent=torch.where(chosen, radius, self.extent),
-            balls=balls and RowBalls.of(balls.box.where(~chosen, 0.0), balls.radius, balls.axis),
+            balls=self.balls and self.balls.without(chosen),
         )

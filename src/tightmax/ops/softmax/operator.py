@@ -85,6 +85,10 @@ class CentredPlanes(Relaxation):
     point: Tensor
     magnitude: Tensor
 
+    @property
+    def scratch(self) -> int:
+        return 24 * self.point.numel()
+
     def start(self, weights: Tensor) -> Tensor:
         method = self.centred
         touch = ((method.base - method.start) / method.width).nan_to_num(0.5).clamp(0, 1)
@@ -191,7 +195,13 @@ def _about_centre(x: Ranges, centred: Centred) -> Linearisation:
     centre = p0 + middle - p0 * middle.sum(-1, keepdim=True)
     sizes = slope * (reach(x) + (p0 * reach(x)).sum(-1, keepdim=True)) + remainder.magnitude
     error = gamma(2 * p0.shape[-1] + 8) * (p0 + sizes + p0 * sizes.sum(-1, keepdim=True))
-    tangent = Chain(RankOne.centring(p0), RankOne(slope, -p0, slope))
+    # `xᵀΠSΠᵀx = Σ s_j·(x_j − p⁰·x)²`, and each `(x_j − p⁰·x)²` is at most `4‖x‖²`. Where `s_j` is
+    # at most `k·p⁰_j`, the terms add up to at most `k` times a variance, so `k·max p⁰·‖x‖²`.
+    is_light = p0 < 2.0**-40
+    ratio = torch.where(is_light, 0.0, slope.detach() / p0.detach()).amax(-1, keepdim=True)
+    gain = ratio * p0.amax(-1, keepdim=True) + 4 * (slope * is_light).sum(-1, keepdim=True)
+    gain = inflate(gain, 4 * p0.shape[-1])
+    tangent = Chain(RankOne.centring(p0), RankOne(slope, -p0, slope), gain)
     spread = DiagonalSpread(remainder.reach(middle), 1, RankOne(one, -p0, one))
     return Linearisation.of((x,), centre, (tangent,), error + rounding, (spread,))
 
