@@ -9,7 +9,7 @@ import typer
 from tightmax.cli import flags, reporting
 from tightmax.cli.terminal import print_json, say
 from tightmax.core import numbers
-from tightmax.core.options import Options
+from tightmax.core.options import Deadline, Options
 from tightmax.errors import InputError
 
 if TYPE_CHECKING:
@@ -20,6 +20,7 @@ _Found = tuple[dict[str, Any], Any, dict[str, Any]]
 
 
 def radius(
+    context: typer.Context,
     model: Annotated[
         str,
         typer.Argument(help="A Hugging Face text classifier (name or folder), or an ONNX file."),
@@ -43,7 +44,9 @@ def radius(
     ] = None,
     effort: Annotated[int, typer.Option(min=0, max=3, help="Of the search at each radius.")] = 3,
     tolerance: Annotated[float, typer.Option(help="Relative precision of the search.")] = 0.02,
-    timeout: Annotated[float, typer.Option(metavar="S", help="Seconds for each radius.")] = 300,
+    timeout: Annotated[
+        float, typer.Option(metavar="S", help="Seconds in all, or for each token.")
+    ] = 300,
     report: flags.Report = None,
     json: flags.Json = False,
     softmax: flags.Softmax = Options.softmax,
@@ -68,7 +71,9 @@ def radius(
     if data is None:
         found, net, radii = _of_sentence(model, sentence or "", word or [], settings, json)
     else:
-        found, net, radii = _of_input(model, output, data, index, label_column, settings, json)
+        Deadline.after(timeout)  # refuses a negative or NaN timeout
+        place, until = (data, index, label_column), Deadline(context.obj + timeout)
+        found, net, radii = _of_input(model, output, *place, settings, until, json)
     for note in dict.fromkeys(note for each, _ in radii.values() for note in each.notes):
         say(f"warning: {note}")
     if json:
@@ -115,6 +120,7 @@ def _of_input(
     index: int,
     column: str | None,
     settings: dict[str, Any],
+    until: Deadline,
     json: bool,
 ) -> _Found:
     from tightmax.readers.pixels import check_scale
@@ -129,6 +135,7 @@ def _of_input(
     from tightmax.tasks.radius import certified_radius
 
     net = load(model, output=output)
+    settings = settings | {"timeout": max(until.remaining, 0)}
     found = certified_radius(net, x[index], label=y[index], axis=None, **settings)
     if not json:
         print(f"{_HEADER}\n{_cells(found)}")

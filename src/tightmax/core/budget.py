@@ -117,6 +117,10 @@ class Budget:
         is_long = amount * region_count() > PIECE and self.deadline.moment < math.inf
         return _Watch(self.deadline) if is_long else contextlib.nullcontext()
 
+    def watch_pass(self, graph: Graph) -> contextlib.AbstractContextManager[Any]:
+        """`watch`, for taking a few vectors through a graph."""
+        return self.watch(graph.size.entries + graph.size.work / 64)
+
     @property
     def notes(self) -> tuple[str, ...]:
         if not self.shortages:

@@ -24,6 +24,6 @@ def interval_bounds(graph: Graph, box: Interval, budget: Budget | None = None) -
         assert isinstance(node.op, Op)
         inputs = [boxes[source] for source in node.inputs]
         check_domain(node, inputs)
-        with (budget or Budget()).watch(graph.size.work / 64):
+        with (budget or Budget()).watch_pass(graph):
             boxes.append(node.op.interval(*inputs))
     return boxes[-1]

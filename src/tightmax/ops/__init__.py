@@ -1,7 +1,8 @@
 """The operators of the graph. `REGISTRY` enrols each one in the soundness tests and the docs."""
 
 from tightmax.ops.affine import Centre, Conv, Dense, Scale, Shift
-from tightmax.ops.base import LinearOp, Op
+from tightmax.ops.base import LinearOp as LinearOp
+from tightmax.ops.base import Op
 from tightmax.ops.curves import (
     Erf,
     Exp,
@@ -17,7 +18,7 @@ from tightmax.ops.curves import (
     Tanh,
 )
 from tightmax.ops.movement import Add, Gather, Permute, Reshape, Scatter, Sum
-from tightmax.ops.nonlinear import NonlinearOp
+from tightmax.ops.nonlinear import NonlinearOp as NonlinearOp
 from tightmax.ops.normalize import Normalize
 from tightmax.ops.products import MatMul, Multiply
 from tightmax.ops.relu import Relu
@@ -31,39 +32,3 @@ REGISTRY: tuple[type[Op], ...] = (
     *(Exp, Log, Sqrt, Reciprocal, Square),
     *(Multiply, MatMul, Softmax, LogSoftmax, Normalize),
 )
-
-__all__ = [
-    "REGISTRY",
-    "Add",
-    "Centre",
-    "Conv",
-    "Dense",
-    "Erf",
-    "Exp",
-    "Gather",
-    "Gelu",
-    "GeluTanh",
-    "LinearOp",
-    "Log",
-    "LogSoftmax",
-    "MatMul",
-    "Multiply",
-    "NonlinearOp",
-    "Normalize",
-    "Op",
-    "Permute",
-    "Reciprocal",
-    "Relu",
-    "Reshape",
-    "Scale",
-    "Scatter",
-    "Shift",
-    "Sigmoid",
-    "Silu",
-    "Softmax",
-    "Softplus",
-    "Sqrt",
-    "Square",
-    "Sum",
-    "Tanh",
-]

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from tightmax import ops
+from tightmax.core.budget import Budget
 from tightmax.core.graph import Graph, Network
 from tightmax.core.options import Deadline
 from tightmax.core.sets import InputSet
@@ -114,8 +115,9 @@ def _differences(
     network: Network, points: Tensor, theirs: Tensor, deadline: Deadline
 ) -> list[Difference | None]:
     """Each output is judged alone, so that a large one hides nothing."""
-    deadline.check()
-    ours, limits = network.graph.evaluate(points).reshape_as(theirs), torch.finfo(network.coarsest)
+    budget, limits = Budget(deadline=deadline), torch.finfo(network.coarsest)
+    with budget.watch_pass(network.graph):
+        ours = network.graph.evaluate(points).reshape_as(theirs)
     # Even a float64 model has constants and kernels that are good to float32 only.
     precision = max(limits.eps, torch.finfo(torch.float32).eps)
     room = _ROOM if limits.bits > 16 else _ROOM_IN_16_BITS
@@ -128,8 +130,8 @@ def _differences(
         if not len(left := unexplained.any(1).nonzero()[:, 0]):
             break
         for rows in pieces(graph, left):
-            deadline.check()
-            noisy = _noisy(graph, points[rows], _EXCESS * precision, limits, seed)
+            with budget.watch_pass(graph):
+                noisy = _noisy(graph, points[rows], _EXCESS * precision, limits, seed)
             reach = room / _EXCESS * (noisy - ours[rows]).abs()
             unexplained[rows] &= noisy.isfinite() & ~(excess[rows] <= reach)
     shown = excess.where(unexplained, 0).nan_to_num(torch.inf).argmax(1).tolist()

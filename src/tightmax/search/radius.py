@@ -45,7 +45,7 @@ class RadiusSearch:
         budget: Budget,
     ) -> None:
         self.problem, self.region_of, self.replay = replace(problem, replay=None), region_of, replay
-        self.options, self.budget = options, budget
+        self.options, self.budget, self.rough = options, budget, cast(problem.graph, torch.float32)
         self.centre = self._on_device(0).inner.lower
         self.certified, self.attacked, self.passes = 0.0, math.inf, 0
         self.witness: Witness | None = None
@@ -65,17 +65,20 @@ class RadiusSearch:
     def _first_order(self) -> tuple[np.ndarray, np.ndarray]:
         """Each clause's margin at the centre, and the radius at which its tangent falls to zero."""
         problem, centre = self.problem, self.centre[None]
-        margins = problem.graph.evaluate(centre)[0, problem.members].amax(1)
-        linear = torch.full_like(margins, math.inf)
-        if self.budget.deadline.remaining > 0:
-            near = margins.argsort()[
-                : min(FOLLOWED, self.budget.passes(Use.BACKWARD, problem.graph))
-            ]
+        with self.budget.watch_pass(problem.graph):
+            margins = problem.graph.evaluate(centre)[0, problem.members].amax(1)
+            near = margins.argsort()[: min(FOLLOWED, self.budget.passes(Use.ATTACK, problem.graph))]
             points = centre.repeat_interleave(len(near), 0).requires_grad_()
             with torch.enable_grad():
-                own = problem.graph.evaluate(points).gather(1, problem.members[near]).amax(1).sum()
+                own = (
+                    self.rough.evaluate(points.float())
+                    .gather(1, problem.members[near])
+                    .amax(1)
+                    .sum()
+                )
             slope = torch.autograd.grad(own, points)[0]
-            linear[near] = margins[near] / total(slope * (centre - problem.region.minimiser(slope)))
+        linear = torch.full_like(margins, math.inf)
+        linear[near] = margins[near] / total(slope * (centre - problem.region.minimiser(slope)))
         is_known = (linear > 1e-100) & (linear < 1e100)
         return margins.cpu().numpy(), linear.where(is_known, math.inf).cpu().numpy()
 
@@ -139,7 +142,7 @@ class RadiusSearch:
     @torch.no_grad()
     def attack(self, budget: Budget) -> None:
         """Each round starts from the worst inputs of the one before, scaled to its own radius."""
-        rough = replace(self.problem, graph=cast(self.problem.graph, torch.float32))
+        rough = replace(self.problem, graph=self.rough)
         start, steps = min(self.linear.min(), self.scale), 0 * self.centre[None]
         if self.witness is not None and self.attacked:
             step = torch.as_tensor(self.witness.input).to(self.centre) - self.centre

@@ -1,5 +1,7 @@
 """The radius within which a network keeps its class, bracketed from both sides."""
 
+import contextlib
+import math
 import time
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -78,39 +80,27 @@ def certified_radius(
     if not (unit.inner.upper > unit.inner.lower).any():
         raise InputError("nothing can move: where or clip leaves no entry of x free")
     budget = Budget.of(net.graph, chosen.memory, deadline)
-    centre, begun = (
-        replace(ball, radius=0).input_set(net.input_shape).inner.lower.detach(),
-        time.monotonic(),
-    )
-    agreement.check(net, centre[None])
+    centre = replace(ball, radius=0).input_set(net.input_shape).inner.lower.detach()
     if label is None:
         label = np.argmax(net.original(centre.numpy().astype(net.dtype)))
-    label = questions.as_label(label, net)
-    # The last comparison with the original takes about ten times as long as the first.
-    budget = budget.until(
-        Deadline(deadline.moment - max(10 * (time.monotonic() - begun) - GRACE, 0))
-    )
-    search = _attacked(net, ball, label, chosen, budget, budget.deadline.share(0.25))
-    depth = sum(isinstance(node.op, Softmax) for node in search.problem.graph.nodes)
-    ended, certified = search.prove(effort, tolerance, depth), search.certified
-    region = search.region_of(certified)
-    points = [agreement.landmarks(region), region.project(search.worst[:WORST_POINTS].cpu())]
-    try:
-        agreement.check(net, torch.cat(points), deadline=Deadline(deadline.moment + GRACE))
-    except OutOfTime:
-        ended, certified = False, 0.0
-    witness = search.witness
-    return Radius(
-        certified,
-        search.attacked,
-        label,
-        None if witness is None else witness.input,
-        None if witness is None else witness.output,
-        search.passes,
-        time.monotonic() - started,
-        not ended,
-        budget.notes,
-    )
+    found = Radius(0.0, math.inf, questions.as_label(label, net), timed_out=True)
+    with contextlib.suppress(OutOfTime):
+        begun, grace = time.monotonic(), Deadline(deadline.moment + GRACE)
+        agreement.check(net, centre[None], deadline=grace)
+        # The last comparison with the original has up to nine points.
+        spare = max(10 * (time.monotonic() - begun) - GRACE, 0)
+        budget = budget.until(Deadline(deadline.moment - spare))
+        search = _attacked(net, ball, found.label, chosen, budget, budget.deadline.share(0.25))
+        depth = sum(isinstance(node.op, Softmax) for node in search.problem.graph.nodes)
+        ended = search.prove(effort, tolerance, depth)
+        found = replace(found, attacked=search.attacked, passes=search.passes, notes=budget.notes)
+        if (witness := search.witness) is not None:
+            found = replace(found, counterexample=witness.input, output=witness.output)
+        region = search.region_of(search.certified)
+        worst = region.project(search.worst[:WORST_POINTS].cpu())
+        agreement.check(net, agreement.landmarks(region), worst, deadline=grace)
+        found = replace(found, certified=search.certified, timed_out=not ended)
+    return replace(found, seconds=time.monotonic() - started)
 
 
 def _attacked(

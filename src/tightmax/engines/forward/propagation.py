@@ -45,7 +45,7 @@ def enclose(
     """`known` holds ranges from an earlier pass over the same region or a larger one."""
     device = region.centre.device
     if graph not in _PARTS or _PARTS[graph].labels[0].device != device:
-        with budget.watch(graph.size.work / 64):
+        with budget.watch_pass(graph):
             _PARTS[graph] = IndependentParts.of(graph, device)
     return _Pass(plan, graph, region, options, budget, _PARTS[graph], Fusion.of(graph)).run(known)
 
