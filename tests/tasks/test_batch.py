@@ -19,6 +19,7 @@ from tightmax.core.options import Options
 from tightmax.errors import InputError
 from tightmax.readers.selection import Selection
 from tightmax.tasks.batch import execute
+from tightmax.tasks.batch.agenda import Agenda
 from tightmax.tasks.batch.build import BUILD
 from tightmax.tasks.batch.journal import open_journal, read_rows
 from tightmax.tasks.batch.sources import Source, network
@@ -43,7 +44,7 @@ def test_a_hang_a_crash_and_an_exception_each_cost_one_job():
         "crashes": Job(partial(os._exit, 9), 60),
         "third": Job(os.getpid, 60),
     }
-    outcomes = dict(execute(work, 1, None, Options()))
+    outcomes = dict(execute(Agenda(work), 1, None, Options()))
     assert outcomes["first"] == outcomes["second"] != outcomes["third"]
     assert "ValueError" in outcomes["raises"].reason
     assert outcomes["prints"] is None
@@ -53,9 +54,27 @@ def test_a_hang_a_crash_and_an_exception_each_cost_one_job():
         os.kill(outcomes["third"], 0)
 
 
+def test_a_shortcut_spares_the_jobs_that_it_answers_and_loses_none_if_it_fails():
+    shortcuts = {
+        ("a", "b"): Job(partial(dict, a="short"), 60),
+        ("c", "d"): Job(partial(os._exit, 9), 60),
+        ("e",): Job(partial(time.sleep, 600), 0.2),
+        ("f",): Job(partial(int, "x"), 60),
+    }
+    work = dict.fromkeys("abcdefg", Job(partial(str, "own"), 60))
+    outcomes = sorted(execute(Agenda(work, shortcuts), 2, None, Options()))
+    assert outcomes == [("a", "short"), *((key, "own") for key in "bcdefg")]
+
+
+def test_the_jobs_after_a_shortcut_have_its_worker(tmp_path):
+    script = f"import os; open({str(tmp_path / 'pid')!r}, 'w').write(str(os.getpid()))"
+    agenda = Agenda({"a": Job(os.getpid, 60)}, {("a",): Job(partial(exec, script, {}), 60)})
+    assert list(execute(agenda, 1, None, Options())) == [("a", int((tmp_path / "pid").read_text()))]
+
+
 def test_closing_a_run_stops_its_workers():
     work = {"pid": Job(os.getpid, 60), "long": Job(partial(time.sleep, 600), math.inf)}
-    outcomes = execute(work, 1, None, Options())
+    outcomes = execute(Agenda(work), 1, None, Options())
     _, pid = next(outcomes)
     outcomes.close()
     with pytest.raises(ProcessLookupError):
@@ -214,5 +233,5 @@ def test_a_child_with_other_code_runs_no_job(tmp_path, monkeypatch):
     )
     (upgrade / "new.py").touch()
     monkeypatch.setenv("PYTHONPATH", str(tmp_path))
-    ((_, outcome),) = execute({"job": Job(os.getpid, 60)}, 1, None, Options())
+    ((_, outcome),) = execute(Agenda({"job": Job(os.getpid, 60)}), 1, None, Options())
     assert f"a process of {BUILD} started a worker of tightmax" in outcome.reason

@@ -10,6 +10,7 @@ import time
 from functools import partial
 from pathlib import Path
 
+import numpy as np
 import pytest
 from tiny_files import write_model, write_query
 
@@ -17,6 +18,7 @@ import tightmax
 from tightmax.core.options import Options
 from tightmax.errors import TightmaxError
 from tightmax.tasks.batch import execute
+from tightmax.tasks.batch.agenda import Agenda
 from tightmax.tasks.batch.journal import read_rows
 from tightmax.tasks.batch.sources import Source
 from tightmax.tasks.batch.worker import Job
@@ -75,7 +77,7 @@ def cluster(tmp_path):
 
 def outcomes_of(cluster, count):
     work = {str(n): Job(partial(abs, -n), 60) for n in range(count)}
-    return execute(work, None, cluster.address, Options())
+    return execute(Agenda(work), None, cluster.address, Options())
 
 
 def test_every_row_arrives_though_a_worker_is_killed_midway(cluster, tmp_path, monkeypatch):
@@ -100,6 +102,15 @@ def test_every_row_arrives_though_a_worker_is_killed_midway(cluster, tmp_path, m
     assert [(row.property, row.verdict) for row in stored] == [
         (r.property, r.verdict) for r in rows
     ]
+
+
+def test_certify_has_batches_and_single_jobs(cluster, tmp_path):
+    address, _ = cluster.scheduler(), cluster.worker()
+    model = write_model(tmp_path / "m.onnx", 2, np.eye(2))
+    data = [[1.0, 0.0], [0.5, 0.4], [0.0, 1.0]] * 50, [0] * 150
+    items = tightmax.certify(model, data, 0.1, scheduler=address).items
+    scores = [(item.certified, item.attacked, item.clean) for item in items]
+    assert scores == [(1, 1, 1), (0, 0, 1), (0, 0, 0)] * 50
 
 
 def test_a_file_that_changes_midway_spoils_no_later_run(cluster, tmp_path):

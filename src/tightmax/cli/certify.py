@@ -8,7 +8,7 @@ from typing import Annotated
 import typer
 
 from tightmax.cli import flags, reporting
-from tightmax.cli.terminal import print_json, progress_bar
+from tightmax.cli.terminal import print_json, progress_bar, say
 from tightmax.core.options import Options
 
 
@@ -81,6 +81,8 @@ def certify(
             device=device,
             memory=memory,
         )
+    for note in result.notes:
+        say(f"warning: {note}")
     if json:
         print_json(dataclasses.asdict(result))
     else:

@@ -9,11 +9,13 @@ import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cache, partial
+from itertools import batched
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from tightmax.core.display import Displayed
+from tightmax.core.machine import available_cores
 from tightmax.core.options import Deadline, Options
 from tightmax.errors import InputError, TightmaxError
 from tightmax.readers.files import PathLike
@@ -21,6 +23,7 @@ from tightmax.readers.pixels import check_scale
 from tightmax.readers.selection import Selection
 from tightmax.readers.tables import check_data, read_data
 from tightmax.tasks.batch import Outcomes, execute
+from tightmax.tasks.batch.agenda import Agenda
 from tightmax.tasks.batch.journal import key_of, open_journal
 from tightmax.tasks.batch.sources import Source, network
 from tightmax.tasks.batch.worker import Failure, Job, attempt
@@ -28,11 +31,16 @@ from tightmax.tasks.startup import import_verifier
 
 if TYPE_CHECKING:
     from tightmax.core.graph import Network
+    from tightmax.core.regions import Ball
 
 SCORES = ("accuracy", "nll", "brier")
 KINDS = ("logits", "probabilities", "log-probabilities")
 # How long a worker has to answer after its deadline before it is killed.
 GRACE_SECONDS = 5.0
+# The most inputs in a batch, and the most numbers in them.
+BATCH_INPUTS, BATCH_NUMBERS = 128, 2**20
+# A batch gets this share of its inputs' time, and at most these seconds.
+BATCH_SHARE, BATCH_SECONDS = 0.1, 10.0
 
 
 @dataclass(frozen=True)
@@ -53,13 +61,17 @@ class Item:
 
 @dataclass(frozen=True)
 class Certification(Displayed):
-    """Means over the data: proved for the whole of each ball, under attack, and unperturbed."""
+    """Means over the data: proved for the whole of each ball, under attack, and unperturbed.
+
+    `notes` are things that the user should hear with them, such as a lack of memory.
+    """
 
     score: str
     certified: float
     attacked: float
     clean: float
     items: tuple[Item, ...] = field(repr=False)
+    notes: tuple[str, ...] = ()
 
     def __str__(self) -> str:
         accuracy = self.score == "accuracy"
@@ -89,6 +101,16 @@ class _Question:
     top_label: int
     selection: Selection
     kinds: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True)
+class _Sample:
+    index: int
+    x: np.ndarray
+    label: int
+
+
+type _Scored = tuple[Item, tuple[str, ...]]  # with its notes
 
 
 def certify(
@@ -154,33 +176,29 @@ def certify(
     as_typed = (*asked[:2], clip, *asked[3:]), *setting
     renamed = dict(zip(_keys(as_typed, x, y), indices, strict=True)) if clip != limits else {}
 
-    def outcomes_of(left: dict[str, int]) -> Outcomes:
-        samples = {key: (question, i, x[i], int(y[i])) for key, i in left.items()}
+    def outcomes_of(left: dict[str, _Sample]) -> Outcomes:
         if not on_disk:
-            loaded = nets()
-            return ((k, attempt(partial(_score, loaded, *s))) for k, s in samples.items())
-        limit = question.timeout + GRACE_SECONDS
-        work = {
-            k: Job(partial(_score_files, *s), limit, sources, partial(_setup, question))
-            for k, s in samples.items()
-        }
-        return execute(work, jobs, scheduler, question.options)
+            return _run_here(_agenda(question, left, (), 1), nets())
+        agenda = _agenda(question, left, sources, max(jobs or available_cores(), 1))
+        return execute(agenda, jobs, scheduler, question.options)
 
+    notes: tuple[str, ...] = ()
     with open_journal(
         out, Item, list(indices), _failed, overwrite, lambda key, _: renamed.get(key, key)
     ) as log:
         progress(len(log.rows), len(x))
-        left = {key: index for key, index in indices.items() if key not in log.rows}
+        left = {k: _Sample(i, x[i], int(y[i])) for k, i in indices.items() if k not in log.rows}
         if not left:
             nets()  # no job will check that the stored rows answer a valid question
         with contextlib.closing(outcomes_of(left)) as outcomes:
             for key, outcome in outcomes:
-                index = left[key]
-                log.add(key, _item(outcome, nets, question, index, x[index], int(y[index])))
+                item, heard = _scored(outcome, nets, question, left[key])
+                notes = notes or heard
+                log.add(key, item)
                 progress(len(log.rows), len(x))
-                if out is None and _failed(log.rows[key]):
+                if out is None and _failed(item):
                     break  # nothing would keep the rest
-    return _summary(score, tuple(log.rows[key] for key in indices if key in log.rows), out)
+    return _summary(score, tuple(log.rows[key] for key in indices if key in log.rows), notes, out)
 
 
 def _keys(setting: tuple[object, ...], x: np.ndarray, y: np.ndarray) -> list[str]:
@@ -240,31 +258,55 @@ def _networks(members: Sequence[Any], question: _Question, x: np.ndarray) -> lis
     return nets
 
 
-def _item(
-    outcome: object,
-    nets: Callable[[], list[Network]],
-    question: _Question,
-    index: int,
-    x: np.ndarray,
-    label: int,
-) -> Item:
+def _agenda(
+    question: _Question, left: dict[str, _Sample], sources: tuple[Source, ...], workers: int
+) -> Agenda:
+    """A job for each input and, for accuracy, batches that come first: some for each worker."""
+
+    def job(call: Callable[..., object], seconds: float) -> Job:
+        call = partial(_on_files, call, question) if sources else call
+        return Job(call, seconds + GRACE_SECONDS, sources, partial(_setup, question))
+
+    work = {k: job(partial(_score, question, s), question.timeout) for k, s in left.items()}
+    batches = {}
+    if left and question.score == "accuracy":
+        most = min(BATCH_INPUTS, max(BATCH_NUMBERS // next(iter(left.values())).x.size, 1))
+        count = workers * math.ceil(len(left) / most / workers)
+        size = math.ceil(len(left) / count)
+        for batch in map(dict, batched(left.items(), size, strict=False)) if size > 1 else ():
+            seconds = min(BATCH_SHARE * len(batch) * question.timeout, BATCH_SECONDS)
+            batches[*batch] = job(partial(_screen, question, batch, seconds), seconds)
+    return Agenda(work, batches)
+
+
+def _run_here(agenda: Agenda, nets: list[Network]) -> Outcomes:
+    while agenda.waiting:
+        key, job = agenda.waiting.popleft()
+        yield from agenda.finish(key, attempt(partial(job.function, nets)))
+
+
+def _scored(
+    outcome: Any, nets: Callable[[], list[Network]], question: _Question, sample: _Sample
+) -> _Scored:
     """Bad input ends the run. A job stopped for time gets what can be had without a search."""
-    if isinstance(outcome, Item):
+    if not isinstance(outcome, Failure):
         return outcome
-    assert isinstance(outcome, Failure)
     if outcome.bad_input:
         raise InputError(outcome.reason)
     if not outcome.timed_out:
-        return Item(index, label, seconds=outcome.seconds, error=outcome.reason)
-    unsearched = replace(question, timeout=0.0, options=Options(attack=False))
-    return replace(_score(nets(), unsearched, index, x, label), seconds=round(outcome.seconds, 3))
+        return Item(sample.index, sample.label, seconds=outcome.seconds, error=outcome.reason), ()
+    options = Options(attack=False, memory=question.options.memory)
+    item, _ = _score(replace(question, timeout=0.0, options=options), sample, nets())
+    return replace(item, seconds=round(outcome.seconds, 3)), ()
 
 
 def _failed(item: Item) -> bool:
     return bool(item.error) or any(map(math.isnan, (item.certified, item.attacked, item.clean)))
 
 
-def _summary(score: str, items: tuple[Item, ...], out: PathLike | None) -> Certification:
+def _summary(
+    score: str, items: tuple[Item, ...], notes: tuple[str, ...], out: PathLike | None
+) -> Certification:
     if failed := list(filter(_failed, items)):
         others = f" and {len(failed) - 1} more" if len(failed) > 1 else ""
         cause = failed[0].error or "the model's output is not a number"
@@ -278,6 +320,7 @@ def _summary(score: str, items: tuple[Item, ...], out: PathLike | None) -> Certi
         statistics.fmean(item.attacked for item in items),
         statistics.fmean(item.clean for item in items),
         items,
+        notes,
     )
 
 
@@ -287,27 +330,43 @@ def _setup(question: _Question, *sources: Source) -> None:
         network(source, question.selection)
 
 
-def _score_files(
-    question: _Question, index: int, x: np.ndarray, label: int, *sources: Source
-) -> Item:
-    return _score(
-        [network(source, question.selection) for source in sources], question, index, x, label
-    )
+def _on_files(call: Callable[..., object], question: _Question, *sources: Source) -> object:
+    return call([network(source, question.selection) for source in sources])
 
 
-def _score(
-    nets: Sequence[Network], question: _Question, index: int, x: np.ndarray, label: int
-) -> Item:
-    from tightmax.core.regions import Ball
+def _score(question: _Question, sample: _Sample, nets: Sequence[Network]) -> _Scored:
     from tightmax.tasks.scores import worst_score
 
-    started = time.monotonic()
-    x = _fitted(x, nets[0], question)
-    ball = Ball(x, question.eps, norm=question.norm, axis=None, clip=question.clip)
+    started, ball = time.monotonic(), _ball(question, sample, nets[0])
     settings = {"timeout": question.timeout, "kinds": question.kinds, **vars(question.options)}
-    found = worst_score(nets, ball, label, question.score, **settings)
+    found = worst_score(nets, ball, sample.label, question.score, **settings)
     values = float(found.certified), float(found.attacked), float(found.clean)
-    return Item(index, label, *values, round(time.monotonic() - started, 3))
+    seconds = round(time.monotonic() - started, 3)
+    return Item(sample.index, sample.label, *values, seconds), found.notes
+
+
+def _screen(
+    question: _Question, batch: dict[str, _Sample], seconds: float, nets: Sequence[Network]
+) -> dict[str, _Scored]:
+    """The inputs that need no search."""
+    from tightmax.tasks.scores import easy_accuracies
+
+    started, deadline = time.monotonic(), Deadline.after(seconds)
+    asked = [(_ball(question, sample, nets[0]), sample.label) for sample in batch.values()]
+    found = easy_accuracies(nets, question.kinds, asked, question.options, deadline)
+    share = round((time.monotonic() - started) / len(batch), 3)
+    return {
+        key: (Item(sample.index, sample.label, value, value, value, share), ())
+        for place, (key, sample) in enumerate(batch.items())
+        if (value := found.get(place)) is not None
+    }
+
+
+def _ball(question: _Question, sample: _Sample, net: Network) -> Ball:
+    from tightmax.core.regions import Ball
+
+    x = _fitted(sample.x, net, question)
+    return Ball(x, question.eps, norm=question.norm, axis=None, clip=question.clip)
 
 
 def _fitted(x: np.ndarray, net: Network, question: _Question) -> np.ndarray:

@@ -18,6 +18,7 @@ from tightmax.readers.tables import Instance, read_instances
 from tightmax.readers.vnnlib.reader import MAX_BYTES, read_property
 from tightmax.tasks.answers import answer
 from tightmax.tasks.batch import execute
+from tightmax.tasks.batch.agenda import Agenda
 from tightmax.tasks.batch.journal import key_of, open_journal
 from tightmax.tasks.batch.sources import Source, network
 from tightmax.tasks.batch.worker import Failure, Job, attempt
@@ -100,7 +101,7 @@ def run_instances(
     with open_journal(out, Row, list(blanks), retry, overwrite, migrate) as journal:
         progress(len(journal.rows), len(blanks))
         left = {key: job for key, job in work.items() if key not in journal.rows}
-        with contextlib.closing(execute(left, jobs, scheduler, chosen)) as outcomes:
+        with contextlib.closing(execute(Agenda(left), jobs, scheduler, chosen)) as outcomes:
             for key, outcome in chain(unreadable.items(), outcomes):
                 if isinstance(outcome, Failure):
                     verdict = "timed-out" if outcome.timed_out else "error"

@@ -6,7 +6,10 @@ and from a ceiling on each other class. Probabilities that are not a plain softm
 and are bounded as the graph computes them.
 """
 
+import contextlib
 import math
+import re
+import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from fractions import Fraction
@@ -22,10 +25,10 @@ from tightmax.core.budget import Budget
 from tightmax.core.constant import Constant
 from tightmax.core.graph import Graph, Network
 from tightmax.core.interval import Interval
-from tightmax.core.options import Deadline, Options
+from tightmax.core.options import Deadline, Options, OutOfTime
 from tightmax.core.regions import Ball, as_numbers, fitted
 from tightmax.core.results import Verdict
-from tightmax.core.rounding import LIBRARY_ULPS, gamma, inflate, round_down, round_up
+from tightmax.core.rounding import LIBRARY_ULPS, TINY, gamma, inflate, round_down, round_up
 from tightmax.core.sets import InputSet
 from tightmax.core.settings import standard_settings
 from tightmax.core.tensors import cast
@@ -41,7 +44,8 @@ from tightmax.search.strategy import ROUNDS, Round, solve
 from tightmax.tasks import questions
 from tightmax.tasks.margins import differences
 from tightmax.tasks.outputs import Classifier, kind_of
-from tightmax.tasks.verify import verify
+from tightmax.tasks.screening import proved_together
+from tightmax.tasks.verify import GRACE, verify
 
 # The search stops once its score is this close to the attack's: a share of it, plus a floor.
 SHARE, NLL_FLOOR, BRIER_FLOOR = 0.01, 1e-4, 2e-5
@@ -59,6 +63,10 @@ FOR_ONE_GAP = (
     ),
 )
 FOR_THE_MEAN = tuple(replace(plan, certificate_steps=0) for plan in ROUNDS)
+# A smaller batch gains too little to pay for the inputs that it does not prove.
+FEWEST_REGIONS = 16
+# The most weights behind the ceilings. Classes that they do not cover have plain ranges.
+MAX_WEIGHTS = 2**18
 
 
 @dataclass(frozen=True)
@@ -68,6 +76,7 @@ class ScoreBounds:
     certified: float
     attacked: float
     clean: float
+    notes: tuple[str, ...] = ()
 
 
 @standard_settings()
@@ -87,32 +96,65 @@ def worst_score(
     `kinds` says what each member's outputs are. By default they are judged around this region.
     """
     deadline, chosen = Deadline.after(timeout), questions.checked_options(**options)
-    first = nets[0]
     check_members(nets)
-    inputs, label = questions.as_input_set(region, first), questions.as_label(label, first)
-    centre = fitted(as_numbers(region.x, "x"), first.input_shape)
-    for net in nets:
-        agreement.check_region(net, inputs)
-    if score == "accuracy" and len(nets) == 1:
-        return _accuracy(first, region, centre, label, chosen, deadline)
-    kinds = kinds or [kind_of(net, centre[None].numpy()) for net in nets]
-    members = [Classifier(net, kind) for net, kind in zip(nets, kinds, strict=True)]
+    inputs, label = questions.as_input_set(region, nets[0]), questions.as_label(label, nets[0])
+    started, centre = time.monotonic(), _centre(region, nets[0])
+    is_checked = _agree(nets, agreement.landmarks(inputs), deadline)
+    if score != "accuracy" or len(nets) > 1:
+        kinds = kinds or [kind_of(net, centre[None].numpy()) for net in nets]
     if score == "accuracy":
-        return _accuracy(_as_network(members), region, centre, label, chosen, deadline)
-    scorer: _Ensemble | _Probabilities
-    if (gaps := _gaps(members, label)) is not None:
-        scorer = _Ensemble(gaps, inputs, label, chosen, Budget.of(gaps, chosen.memory, deadline))
-    else:
-        mean = _mean_probabilities(members)
-        scorer = _Probabilities(
-            mean, inputs, label, chosen, Budget.of(mean, chosen.memory, deadline)
+        net = _predictor(nets, kinds)
+        if not _wins(net, region, label):
+            return ScoreBounds(0.0, 0.0, 0.0)
+        return (
+            _accuracy(net, region, label, chosen, deadline) if is_checked else ScoreBounds(0, 1, 1)
         )
-    certified, worst = (scorer.nll if score == "nll" else scorer.brier)(deadline)
-    points = torch.cat([centre[None], inputs.project(worst.cpu())])
-    for net in nets:
-        agreement.check(net, points[1:])
-    scores = _scores(scorer.log_probabilities(points), label, score)
-    return ScoreBounds(certified, float(scores.max()), float(scores[0]))
+    members = [Classifier(net, kind) for net, kind in zip(nets, kinds, strict=True)]
+    if is_checked:
+        search = Deadline(deadline.moment - (time.monotonic() - started))  # leaves time to check
+        gaps = _gaps(members, label)
+        graph = gaps or _mean_probabilities(members)
+        budget = Budget.of(graph, chosen.memory, search)
+        scorer = (_Ensemble if gaps else _Probabilities)(graph, inputs, label, chosen, budget)
+        certified, worst = (scorer.nll if score == "nll" else scorer.brier)(search)
+        points = torch.cat([centre[None], inputs.project(worst.cpu())])
+        if _agree(nets, points[1:], deadline):
+            scores = _scores(scorer.log_probabilities(points), label, score)
+            is_close = certified <= (1 + SHARE) * scores.max() + NLL_FLOOR
+            notes = () if is_close else budget.notes
+            return ScoreBounds(certified, float(scores.max()), float(scores[0]), notes)
+    logs = _at_centre(_as_network(members), region).clamp_min(TINY).log()
+    clean = float(_scores(logs[None], label, score))
+    return ScoreBounds(math.inf, clean, clean)
+
+
+@standard_settings()
+@torch.no_grad()
+def easy_accuracies(
+    nets: Sequence[Network],
+    kinds: Sequence[str],
+    asked: Sequence[tuple[Ball, int]],
+    options: Options,
+    deadline: Deadline,
+) -> dict[int, float]:
+    """By place: 0 where the label loses at the centre, and 1 where a quick bound proves it."""
+    net, found, left = _predictor(nets, kinds), {}, {}
+    budget = Budget.of(net.graph, questions.checked_options(**vars(options)).memory, deadline)
+    with contextlib.suppress(OutOfTime):
+        for place, (region, label) in enumerate(asked):
+            deadline.check()
+            if not _wins(net, region, label):
+                found[place] = 0.0
+            elif budget.regions(net.graph) >= FEWEST_REGIONS:
+                left[place] = questions.about_label(net, region, label)
+        places, unproved = list(left), list(left.values())
+        for number, _ in proved_together(unproved, options, budget) if left else ():
+            region = unproved[number].region
+            # A mean may hide that one member was misread.
+            if len(nets) == 1 or _agree(nets, agreement.landmarks(region), deadline):
+                found[places[number]] = 1.0
+            deadline.check()
+    return found
 
 
 def check_members(nets: Sequence[Network]) -> None:
@@ -124,16 +166,43 @@ def check_members(nets: Sequence[Network]) -> None:
     questions.as_label(0, first)
 
 
+def _agree(nets: Sequence[Network], points: Tensor, deadline: Deadline) -> bool:
+    """False if time ran out, and nothing may then be claimed. A difference raises an error."""
+    with contextlib.suppress(OutOfTime):
+        grace = Deadline(deadline.moment + GRACE)
+        for net in nets:
+            agreement.check(net, points, deadline=grace)
+        return True
+    return False
+
+
+def _predictor(nets: Sequence[Network], kinds: Sequence[str]) -> Network:
+    return nets[0] if len(nets) == 1 else _as_network([*map(Classifier, nets, kinds, strict=True)])
+
+
+def _centre(region: Ball, net: Network) -> Tensor:
+    return fitted(as_numbers(region.x, "x"), net.input_shape)
+
+
+def _at_centre(net: Network, region: Ball) -> Tensor:
+    """The original's flat output."""
+    output = net.original(_centre(region, net).numpy().astype(net.dtype))
+    return torch.tensor(np.ravel(output), dtype=torch.float64)
+
+
+def _wins(net: Network, region: Ball, label: int) -> bool:
+    output = _at_centre(net, region)
+    return int((output < output[label]).sum()) == len(output) - 1
+
+
 def _accuracy(
-    net: Network, region: Ball, centre: Tensor, label: int, options: Options, deadline: Deadline
+    net: Network, region: Ball, label: int, options: Options, deadline: Deadline
 ) -> ScoreBounds:
-    output = np.ravel(net.original(centre.numpy().astype(net.dtype)))
-    if not (np.delete(output, label) < output[label]).all():
-        return ScoreBounds(0.0, 0.0, 0.0)
     result = verify(net, region, label, timeout=max(deadline.remaining, 0), **vars(options))
     _raise_failure(result.reason)
     proved, refuted = result.verdict == Verdict.PROVED, result.verdict == Verdict.REFUTED
-    return ScoreBounds(float(proved), float(not refuted), 1.0)
+    notes = tuple(re.findall("The memory budget.*", result.reason))
+    return ScoreBounds(float(proved), float(not refuted), 1.0, notes)
 
 
 def _raise_failure(reason: str) -> None:
@@ -323,7 +392,8 @@ class _Ensemble:
         *ranges, last = found[: d + 1]
         upper = torch.zeros_like(last.upper).flatten()
         upper[rows] = -progress.certified
-        return *ranges, last.meet(Interval(last.lower, upper.reshape(members, classes)))
+        lower = last.lower.index_fill(1, progress.members.new_tensor(self.label), 0)  # always 0
+        return *ranges, last.meet(Interval(lower, upper.reshape(members, classes)))
 
     def _least_probability(
         self, ranges: tuple[Interval, ...], goal: Callable[[Tensor], Tensor], deadline: Deadline
@@ -367,8 +437,14 @@ class _Ensemble:
         For any weights that sum to 1, `L ≥ w·d − Σ w log w`; those taken are exact at `point`.
         """
         (built, d), (members, classes) = self._extension(), self.gaps.output_shape
+        upper = self._mean_ranges(ranges[-1]).upper
+        order = upper.argsort(descending=True)
+        rivals = order[order != self.label]
+        likeliest = rivals[: max(1, MAX_WEIGHTS // (members * classes))]
+        own = built.add(ops.Gather(1, likeliest, classes), d)
         if classes > 2:
-            hidden = torch.eye(classes, dtype=torch.bool).index_fill(0, torch.tensor(self.label), 1)
+            every = torch.arange(classes)[:, None]
+            hidden = (every == likeliest) | (every == self.label)
             at_point = self.gaps.evaluate(point.cpu()).nan_to_num(0, 0, 0)[0, :, :, None]
             weights = at_point.masked_fill(hidden, -math.inf).softmax(1)
             entropy, noise = torch.special.entr(weights).sum(1), gamma(2 * classes + LIBRARY_ULPS)
@@ -376,9 +452,9 @@ class _Ensemble:
             mixed = built.reshape(built.add(mixing, built.reshape(d, members, 1, -1)), members, -1)
             rest = built.add(ops.Shift(Constant(entropy, noise * (1 + entropy))), mixed)
             rest = built.add(ops.Scale(exact([-1])), built.add(ops.Softplus(), rest))
-            d = built.total([d, rest])
-        _mean(built, built.add(ops.Sigmoid(), d))
+            own = built.total([own, rest])
+        _mean(built, built.add(ops.Sigmoid(), own))
         budget = self.budget.until(deadline)
         box = bound(EFFORTS[2], *self._on_device(built.graph), self.options, budget).outputs
-        upper = torch.fmin(box.upper[0].cpu(), self._mean_ranges(ranges[-1]).upper)
-        return torch.cat([upper[: self.label], upper[self.label + 1 :]])
+        upper[likeliest] = upper[likeliest].fmin(box.upper[0].cpu())
+        return upper[rivals]

@@ -11,7 +11,8 @@ import operator
 import pickle
 import threading
 import warnings
-from collections.abc import Generator, Iterator, Mapping
+from collections import Counter
+from collections.abc import Generator, Iterator
 from pathlib import Path
 from pkgutil import resolve_name
 
@@ -19,6 +20,7 @@ from dask.task_spec import Task
 from distributed import Client, Future, KilledWorker, as_completed, get_worker
 
 from tightmax.errors import InputError, TightmaxError
+from tightmax.tasks.batch.agenda import Agenda, Key
 from tightmax.tasks.batch.build import BUILD
 from tightmax.tasks.batch.sources import Parcel, Source
 from tightmax.tasks.batch.worker import Failure, Job, Worker
@@ -30,9 +32,9 @@ _thread = threading.local()
 _unpacking = threading.Lock()
 
 
-def run_on_cluster(work: Mapping[str, Job], address: str) -> Generator[tuple[str, object]]:
+def run_on_cluster(agenda: Agenda, address: str) -> Generator[tuple[str, object]]:
     """Dask itself reruns the jobs of a lost worker. A worker with other code stops the run."""
-    if not work:
+    if not agenda.work:
         return
     with _quiet_dask():
         try:
@@ -42,7 +44,7 @@ def run_on_cluster(work: Mapping[str, Job], address: str) -> Generator[tuple[str
         try:
             if not client.nthreads():
                 logging.getLogger(__name__).warning("Waiting for a worker to join %s", address)
-            yield from _outcomes(client, work)
+            yield from _outcomes(client, agenda)
         except TightmaxError:
             raise
         except Exception as error:  # which kind depends on what the client was doing just then
@@ -64,39 +66,44 @@ def _quiet_dask() -> Iterator[None]:
         yield
 
 
-def _outcomes(client: Client, work: Mapping[str, Job]) -> Iterator[tuple[str, object]]:
+def _outcomes(client: Client, agenda: Agenda) -> Iterator[tuple[str, object]]:
     """Keep a few jobs queued for each thread."""
-    last_user = {source: key for key, job in work.items() for source in job.sources}
+    users = Counter(source for job in agenda.work.values() for source in job.sources)
     parcels: dict[Source, Future] = {}
 
-    def submit(key: str, job: Job) -> Future:
+    def finish(key: Key, outcome: object) -> Iterator[tuple[str, object]]:
+        for settled, own in agenda.finish(key, outcome):
+            for source in agenda.work[settled].sources:
+                users[source] -= 1
+                if not users[source]:
+                    parcels.pop(source, None)
+            yield settled, own
+
+    def submit(job: Job) -> Future:
         for source in job.sources:
             if source not in parcels:
                 parcels[source] = _send(client, source.pack())
         files = [parcels[source] for source in job.sources]
-        for source in job.sources:
-            if last_user[source] == key:
-                parcels.pop(source, None)
         entry = Task(None, resolve_name, f"{__name__}:{_answer.__name__}")
         bare = pickle.dumps(dataclasses.replace(job, sources=()))
         return client.submit(operator.call, entry, BUILD, bare, *files, pure=False)
 
-    waiting, running = list(work)[::-1], dict[Future, str]()
+    waiting, running = agenda.waiting, dict[Future, Key]()
     finished = as_completed(loop=client.loop)
     while waiting or running:
         room = 4 * max(sum(client.nthreads().values()), 2)
         while waiting and len(running) < room:
-            key = waiting.pop()
+            key, job = waiting.popleft()
             try:
-                future = submit(key, work[key])
+                future = submit(job)
             except InputError as error:
-                yield key, Failure(str(error), bad_input=True)
+                yield from finish(key, Failure(str(error), bad_input=True))
             else:
                 running[future] = key
                 finished.add(future)
         if running:
             future = next(finished)
-            yield running.pop(future), _outcome(client, future)
+            yield from finish(running.pop(future), _outcome(client, future))
 
 
 def _send(client: Client, parcel: Parcel) -> Future:

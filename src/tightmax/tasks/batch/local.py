@@ -2,19 +2,20 @@
 
 import os
 import queue
-from collections.abc import Generator, Mapping
-from concurrent.futures import ThreadPoolExecutor, as_completed
+from collections.abc import Generator
+from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
 
 from tightmax.core.machine import available_cores
+from tightmax.tasks.batch.agenda import Agenda, Key
 from tightmax.tasks.batch.worker import Job, Worker
 
 
-def run_locally(work: Mapping[str, Job], processes: int | None) -> Generator[tuple[str, object]]:
+def run_locally(agenda: Agenda, processes: int | None) -> Generator[tuple[str, object]]:
     """Spare cores become threads within each process, up to `OMP_NUM_THREADS`."""
-    if not work:
+    if not agenda.work:
         return
     cores = available_cores()
-    count = min(processes or cores, len(work))
+    count = min(processes or cores, len(agenda.work))
     allowed = os.environ.get("OMP_NUM_THREADS", "")
     threads = min(cores // count, int(allowed) if allowed.isdecimal() else cores)
     workers = [Worker(max(1, threads)) for _ in range(count)]
@@ -29,11 +30,14 @@ def run_locally(work: Mapping[str, Job], processes: int | None) -> Generator[tup
         finally:
             idle.put(worker)
 
-    pool = ThreadPoolExecutor(count)
+    pool, running = ThreadPoolExecutor(count), dict[Future[object], Key]()
     try:
-        keys = {pool.submit(run, job): key for key, job in work.items()}
-        for future in as_completed(keys):
-            yield keys[future], future.result()
+        while agenda.waiting or running:
+            while agenda.waiting and len(running) < 2 * count:
+                key, job = agenda.waiting.popleft()
+                running[pool.submit(run, job)] = key
+            for future in wait(running, return_when=FIRST_COMPLETED).done:
+                yield from agenda.finish(running.pop(future), future.result())
     finally:
         pool.shutdown(wait=False, cancel_futures=True)
         for worker in workers:
