@@ -15,6 +15,7 @@ import pytest
 from tiny_files import write_model, write_query
 
 import tightmax as tm
+from tightmax.core.machine import available_cores, installed_memory
 from tightmax.core.options import Options
 from tightmax.errors import InputError
 from tightmax.readers.selection import Selection
@@ -70,6 +71,17 @@ def test_the_jobs_after_a_shortcut_have_its_worker(tmp_path):
     script = f"import os; open({str(tmp_path / 'pid')!r}, 'w').write(str(os.getpid()))"
     agenda = Agenda({"a": Job(os.getpid, 60)}, {("a",): Job(partial(exec, script, {}), 60)})
     assert list(execute(agenda, 1, None, Options())) == [("a", int((tmp_path / "pid").read_text()))]
+
+
+def test_no_more_workers_start_than_fit_unless_they_are_asked_for():
+    def workers(jobs, memory):
+        work = dict.fromkeys("abcd", Job(os.getpid, 60))
+        return len({pid for _, pid in execute(Agenda(work), jobs, None, Options(memory=memory))})
+
+    half = installed_memory() / 2e9
+    assert workers(None, half) == 1
+    assert workers(2, half) == 2
+    assert workers(None, 0.1) == min(available_cores(), 4)
 
 
 def test_closing_a_run_stops_its_workers():

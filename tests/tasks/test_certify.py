@@ -213,9 +213,7 @@ def test_a_model_that_cannot_fit_gets_one_message(tmp_path):
             tm.certify(model, ([[1.0]] * 4, [0] * 4), 0.1, score=score, memory=0.01, jobs=1)
     write_query(tmp_path / "p.vnnlib", [(0, 1)], 100_000, "(assert (>= Y_0 2))")
     (tmp_path / "list.csv").write_text("m.onnx,p.vnnlib,60\n" * 2)
-    done = tightmax(
-        "run", "list.csv", "--out=out.csv", "--memory=0.01", "--jobs=1", cwd=tmp_path
-    )
+    done = tightmax("run", "list.csv", "--out=out.csv", "--memory=0.01", "--jobs=1", cwd=tmp_path)
     assert done.stdout.startswith("2 error")
     assert done.stderr.count("warning: bounding this model takes at least") == 1
 

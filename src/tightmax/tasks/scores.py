@@ -149,9 +149,9 @@ def easy_accuracies(
                 left[place] = questions.about_label(net, region, label)
         places, unproved = list(left), list(left.values())
         for number, _ in proved_together(unproved, options, budget) if left else ():
-            region = unproved[number].region
+            inputs = unproved[number].region
             # A mean may hide that one member was misread.
-            if len(nets) == 1 or _agree(nets, agreement.landmarks(region), deadline):
+            if len(nets) == 1 or _agree(nets, agreement.landmarks(inputs), deadline):
                 found[places[number]] = 1.0
             deadline.check()
     return found

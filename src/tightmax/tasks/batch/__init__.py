@@ -5,7 +5,7 @@ from collections.abc import Generator
 from tightmax.core.options import Options
 from tightmax.errors import InputError, MissingExtraError
 from tightmax.tasks.batch.agenda import Agenda
-from tightmax.tasks.batch.local import run_locally
+from tightmax.tasks.batch.local import default_workers, run_locally
 
 Outcomes = Generator[tuple[str, object]]
 
@@ -19,7 +19,7 @@ def execute(agenda: Agenda, jobs: int | None, scheduler: str | None, options: Op
 
         parse_method(options.softmax)  # one message, where every job would fail alike
     if scheduler is None:
-        return run_locally(agenda, jobs or (None if options.device == "cpu" else 1))
+        return run_locally(agenda, jobs or default_workers(agenda, options))
     if jobs is not None:
         raise InputError("give jobs or a scheduler, not both: a cluster runs one job per thread")
     try:

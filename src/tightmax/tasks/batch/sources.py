@@ -30,7 +30,8 @@ class Source:
 
     path: Path
     digest: str
-    companions: tuple[tuple[str, int], ...] = ()
+    companions: tuple[tuple[str, int], ...]
+    size: int  # of all the files
 
     @classmethod
     def of(cls, path: PathLike, limit: int = MAX_BYTES) -> Source:
@@ -43,7 +44,7 @@ class Source:
         for content in files.values():
             digest.update(content)
         sizes = tuple((name, len(content)) for name, content in files.items())
-        return cls(path, digest.hexdigest(), sizes[1:])
+        return cls(path, digest.hexdigest(), sizes[1:], sum(map(len, files.values())))
 
     @contextlib.contextmanager
     def unchanged(self) -> Iterator[Path]:
@@ -101,7 +102,7 @@ class Parcel:
                 path.parent.mkdir(parents=True, exist_ok=True)
                 write_file(path, content)
         sizes = tuple((name, len(content)) for name, content in self.files.items())
-        return Source(paths[0], self.digest, sizes[1:])
+        return Source(paths[0], self.digest, sizes[1:], sum(map(len, self.files.values())))
 
 
 @lru_cache(maxsize=CACHED_MODELS)
