@@ -89,7 +89,9 @@ def measure(data: Path, model: str, call: str, memory: float, timeout: float) ->
         net, label = tm.load(module.eval(), x), int(module(x).argmax())
         spec = tm.Ball(x, radius, float("inf"))
     calls = {
-        "verify": lambda: tm.verify(net, spec, label, attack=model == "TinyYOLO", **options).verdict,
+        "verify": lambda: (
+            tm.verify(net, spec, label, attack=model == "TinyYOLO", **options).verdict
+        ),
         "bounds": lambda: "finite" * bool(tm.bounds(net, spec, **options).lower.isfinite().all()),
         "radius": lambda: f"{tm.certified_radius(net, x, **options).certified:.3g}",
     }

@@ -56,7 +56,9 @@ def main() -> None:
             step = max(after / before - 1 for before, after in pairwise(ratios))
             steps = TOKENS if name.endswith("tokens") else WIDTHS
             cells = ", ".join(f"{n}: {r:.3f}" for n, r in zip(steps, ratios, strict=True))
-            print(f"| {name} | {step:.1%} | {time.monotonic() - started:.0f} | {cells} |", flush=True)
+            print(
+                f"| {name} | {step:.1%} | {time.monotonic() - started:.0f} | {cells} |", flush=True
+            )
 
 
 if __name__ == "__main__":

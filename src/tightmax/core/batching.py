@@ -68,13 +68,19 @@ def agreed(choice: Tensor | bool) -> bool:
 
 def with_gradient(function: Callable[[Tensor], Tensor], x: Tensor) -> tuple[Tensor, Callable]:
     """`function(x)`, and a call that gives the gradient of its sum."""
+    ends: list[Tensor] = []
+
+    def recorded(x: Tensor) -> Tensor:
+        found = function(x)
+        ends[:] = found.sum(), x
+        return found
+
     with torch.enable_grad():
-        if region_count() > 1:  # slower, but the only form that vmap takes
-            found, pull = torch.func.vjp(function, x)[:2]
-            return found.detach(), lambda: pull(torch.ones_like(found))[0]
-        found = function(x := x.detach().requires_grad_())
-        score = found.sum()
-    return found.detach(), lambda: torch.autograd.grad(score, x)[0]
+        if region_count() > 1:  # the only form that vmap takes; its own pullback imports dynamo
+            found = torch.func.vjp(recorded, x)[0]
+        else:
+            found = recorded(x.detach().requires_grad_())
+    return found.detach(), lambda: torch.autograd.grad(*ends)[0]
 
 
 def for_each[T](

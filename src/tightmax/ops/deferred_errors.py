@@ -98,7 +98,7 @@ def _shape_of_powers(
     for start in range(0, len(matrix), _TILE):
         own = slice(start, start + _TILE)
         dots = generators[:, own].T @ generators[:, start:]
-        kernel = torch.addr((dots * twist[start:]).mul_(twist[own, None]), bend[own], bend[start:])
+        kernel = (dots * twist[start:]).mul_(twist[own, None]) + bend[own, None] * bend[start:]
         kernel = kernel.mul_(dots).mul_(dots)
         kernel.diagonal().add_(diagonal[own])
         kernel[:, :_TILE] /= 2

@@ -97,6 +97,8 @@ ROUNDS_BY_EFFORT = (0, 1, 3, len(ROUNDS))
 WORTH_DOUBLING = 0.08
 # A graph with more entries than this is attacked before it is bounded.
 LARGE = 100_000
+# How an obstacle begins if an exception ended the search.
+FAILED = "the search failed"
 
 
 def solve(
@@ -117,7 +119,7 @@ def solve(
 
 
 def failure(error: Exception) -> str:
-    return f"the search failed ({type(error).__name__}: {error})"
+    return f"{FAILED} ({type(error).__name__}: {error})"
 
 
 class _Search:

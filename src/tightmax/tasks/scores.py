@@ -8,7 +8,6 @@ and are bounded as the graph computes them.
 
 import contextlib
 import math
-import re
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
@@ -40,7 +39,7 @@ from tightmax.readers import agreement
 from tightmax.readers.loaded import coarsest
 from tightmax.search.attack import attack
 from tightmax.search.problem import Problem, Progress
-from tightmax.search.strategy import ROUNDS, Round, solve
+from tightmax.search.strategy import FAILED, ROUNDS, Round, solve
 from tightmax.tasks import questions
 from tightmax.tasks.margins import differences
 from tightmax.tasks.outputs import Classifier, kind_of
@@ -201,13 +200,12 @@ def _accuracy(
     result = verify(net, region, label, timeout=max(deadline.remaining, 0), **vars(options))
     _raise_failure(result.reason)
     proved, refuted = result.verdict == Verdict.PROVED, result.verdict == Verdict.REFUTED
-    notes = tuple(re.findall("The memory budget.*", result.reason))
-    return ScoreBounds(float(proved), float(not refuted), 1.0, notes)
+    return ScoreBounds(float(proved), float(not refuted), 1.0, result.notes)
 
 
 def _raise_failure(reason: str) -> None:
     """The search turns an exception into a reason, but what it then leaves is no measurement."""
-    if reason.lower().startswith("the search failed"):
+    if FAILED in reason.lower():
         raise RuntimeError(reason)
 
 

@@ -75,9 +75,11 @@ def verify(
         asked = list(questions.about_property(net, stated))
     budget = Budget.of(net.graph, chosen.memory, deadline)
     result = _result(asked, _answers(asked, chosen, budget))
-    if result.verdict == Verdict.UNKNOWN:
-        result = replace(result, reason=" ".join([result.reason, *budget.notes]))
-    return replace(result, seconds=time.monotonic() - started, notes=stated.notes if stated else ())
+    notes = stated.notes if stated else ()
+    if result.verdict == Verdict.UNKNOWN and budget.notes:
+        reason = f"The memory budget loosened the bounds, and more would help. {result.reason}"
+        result, notes = replace(result, reason=reason), (*notes, *budget.notes)
+    return replace(result, seconds=time.monotonic() - started, notes=notes)
 
 
 def _answers(asked: Sequence[Question], options: Options, budget: Budget) -> list[Answer]:
