@@ -80,7 +80,7 @@ def with_gradient(function: Callable[[Tensor], Tensor], x: Tensor) -> tuple[Tens
             found = torch.func.vjp(recorded, x)[0]
         else:
             found = recorded(x.detach().requires_grad_())
-    return found.detach(), lambda: torch.autograd.grad(*ends)[0]
+    return found.detach(), lambda: torch.autograd.grad(ends[0], ends[1])[0]
 
 
 def for_each[T](

@@ -125,9 +125,11 @@ class RadiusSearch:
             )
             budget = self.budget.until(deadline.share(0.4).within(patience))
             progress = self._solved(problem, self.options, budget, rounds)
+            self.worst = progress.points if len(progress.points) else self.worst
             if progress.witness is None:
                 reached[left[(progress.certified > 0).cpu().numpy()]] = radius
-            self.certified = float(reached.min())
+            # The model's own rounding can break a clause where exact arithmetic does not.
+            self.certified = min(float(reached.min()), self.attacked * (1 - 2.0**-20))
             unsafe = min(unsafe if self.certified >= radius else radius, self.attacked)
             radius = min(math.sqrt(self.certified * unsafe), 1.5 * self.certified)
         return True

@@ -20,6 +20,7 @@ from tightmax.core.options import Deadline
 from tightmax.core.properties import Inequality, Rivals
 from tightmax.core.rounding import LIBRARY_ULPS, TINY, round_down, round_up
 from tightmax.core.sets import InputSet
+from tightmax.core.tensors import cast
 from tightmax.engines.backward import Enclosure, lower_bounds
 from tightmax.engines.intervals import Undefined, interval_bounds
 from tightmax.graph.extension import Extension, Form, exact, pieces, split_head
@@ -137,7 +138,11 @@ def _least_probabilities(
     gaps[torch.searchsorted(anchors, a[used]), b[used]] = gap[used]
     if gaps.scatter_(1, own, 0).isinf().any() or enclosure:
         with contextlib.suppress(Undefined):
-            box = enclosure.boxes[z] if enclosure else interval_bounds(logits, region.box)
+            box = (
+                enclosure.boxes[z]
+                if enclosure
+                else interval_bounds(logits, cast(region.box, None, "cpu"))
+            )
             gaps = gaps.fmax(round_down(box.lower.flatten().cpu()[own] - box.upper.flatten().cpu()))
     if enclosure:
         largest_odds = gaps.scatter(1, own, math.inf).flatten().argsort()

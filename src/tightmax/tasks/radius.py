@@ -87,7 +87,7 @@ def certified_radius(
     with contextlib.suppress(OutOfTime):
         begun, grace = time.monotonic(), Deadline(deadline.moment + GRACE)
         agreement.check(net, centre[None], deadline=grace)
-        # The last comparison with the original has up to nine points.
+        # The last comparison with the original has up to ten points.
         spare = max(10 * (time.monotonic() - begun) - GRACE, 0)
         budget = budget.until(Deadline(deadline.moment - spare))
         search = _attacked(net, ball, found.label, chosen, budget, budget.deadline.share(0.25))
@@ -98,7 +98,8 @@ def certified_radius(
             found = replace(found, counterexample=witness.input, output=witness.output)
         region = search.region_of(search.certified)
         worst = region.project(search.worst[:WORST_POINTS].cpu())
-        agreement.check(net, agreement.landmarks(region), worst, deadline=grace)
+        broken = [torch.as_tensor(witness.input)[None]] if witness else []
+        agreement.check(net, agreement.landmarks(region), worst, *broken, deadline=grace)
         found = replace(found, certified=search.certified, timed_out=not ended)
     return replace(found, seconds=time.monotonic() - started)
 
