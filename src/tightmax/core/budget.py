@@ -23,6 +23,7 @@ TIMES_WEIGHTS, USUAL, AMPLE = 24, 1.5 * GIGABYTE, 8 * GIGABYTE
 TRIFLE = 0.03 * GIGABYTE
 # Multiplications in one step that cannot be interrupted: about a third of a second on two cores.
 STEP_WORK = 2**33
+MOST_REGIONS = 256
 
 
 class Use(IntEnum):
@@ -92,14 +93,8 @@ class Budget:
 
     def regions(self, graph: Graph) -> int:
         """How many to bound at once. Only a small graph gains from it."""
-        return max(
-            1,
-            min(
-                self.count(Use.GENERATORS, 32 * graph.size.entries),
-                PIECE // 2 // graph.size.entries,
-                256,
-            ),
-        )
+        fitting = self.count(Use.GENERATORS, 32 * graph.size.entries)
+        return max(1, min(fitting, PIECE // 2 // graph.size.entries, MOST_REGIONS))
 
     def allows(self, use: Use, amount: float) -> bool:
         """Whether that many numbers fit. If not, the caller loosens its bound, which is noted."""

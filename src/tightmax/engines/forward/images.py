@@ -69,10 +69,12 @@ class Image:
         self.loose, self.extent = self.loose + loose, self.extent + extent
         if value.balls is not None:
             box = linear.absolute(value.balls.box[None])[0]
-            if balls := linear.on_balls(value.balls, box):
+            balls = linear.on_balls(value.balls, box)
+            # A moving key's column of scores would spoil the ball of every query.
+            if balls and (-1 in balls.axes or not linear.mixes):
                 self.balls = balls.plus(self.balls)
             else:
-                self.loose = self.loose + box
+                self.loose = self.loose + (balls.box if balls else box)
         for block in value.blocks:
             if block in lost:
                 continue
