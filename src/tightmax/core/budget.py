@@ -23,17 +23,18 @@ TIMES_WEIGHTS, USUAL, AMPLE = 24, 1.5 * GIGABYTE, 8 * GIGABYTE
 TRIFLE = 0.03 * GIGABYTE
 # Multiplications in one step that cannot be interrupted: about a third of a second on two cores.
 STEP_WORK = 2**33
+MOST_REGIONS = 256
 
 
 class Use(IntEnum):
     """The bytes of the budget that one number takes, with its scratch copies."""
 
-    GENERATORS = 24
+    GENERATORS = 30
     ATTACK = 50
     DOMAINS = 64
     UNITS = 64
     MATRICES = 96
-    BACKWARD = 100
+    BACKWARD = 120
 
 
 @dataclass(frozen=True)
@@ -56,7 +57,9 @@ class Budget:
         # A float32 copy of the weights, and scratch for the largest of them.
         weights = 4 * size.weights + 8 * size.largest_weight
         least = weights + 100 * size.entries + 300 * size.largest_value
-        wanted = max(min(max(TIMES_WEIGHTS * 8 * size.weights, USUAL), AMPLE), 2 * least)
+        # Room for a symbol for each entry of a token, in the widest layers.
+        symbols = Use.GENERATORS * 3 * size.largest_value * max(graph.input_shape[-1:], default=1)
+        wanted = max(min(max(TIMES_WEIGHTS * 8 * size.weights, symbols, USUAL), AMPLE), 2 * least)
         memory = GIGABYTE * gigabytes if gigabytes else min(wanted, installed_memory() / 2)
         if least > max(memory, TRIFLE):
             limit = "memory is" if gigabytes else "by default it gets half of this machine's,"
@@ -90,14 +93,8 @@ class Budget:
 
     def regions(self, graph: Graph) -> int:
         """How many to bound at once. Only a small graph gains from it."""
-        return max(
-            1,
-            min(
-                self.count(Use.GENERATORS, 32 * graph.size.entries),
-                PIECE // 2 // graph.size.entries,
-                256,
-            ),
-        )
+        fitting = self.count(Use.GENERATORS, 32 * graph.size.entries)
+        return max(1, min(fitting, PIECE // 2 // graph.size.entries, MOST_REGIONS))
 
     def allows(self, use: Use, amount: float) -> bool:
         """Whether that many numbers fit. If not, the caller loosens its bound, which is noted."""
@@ -114,6 +111,10 @@ class Budget:
         self.deadline.check()
         is_long = amount * region_count() > PIECE and self.deadline.moment < math.inf
         return _Watch(self.deadline) if is_long else contextlib.nullcontext()
+
+    def watch_pass(self, graph: Graph) -> contextlib.AbstractContextManager[Any]:
+        """`watch`, for taking a few vectors through a graph."""
+        return self.watch(graph.size.entries + graph.size.work / 64)
 
     @property
     def notes(self) -> tuple[str, ...]:

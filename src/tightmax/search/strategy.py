@@ -53,7 +53,7 @@ class Round:
 _ON_UNITS = Round(plan=EFFORTS[2], attack_starts=1, attack_steps=8, units=1200, decomposed=True)
 ROUNDS = (
     Round(
-        plan=replace(EFFORTS[1], symbols=1e6, tuning_steps=4),
+        plan=replace(EFFORTS[1], tuning_steps=4),
         attack_starts=1,
         attack_steps=6,
         units=500,
@@ -70,7 +70,9 @@ ROUNDS = (
         certificate_steps=30,
         branching_seconds=0.3,
     ),
-    replace(_ON_UNITS, plan=replace(EFFORTS[2], tightening_steps=5), branching_seconds=0.5),
+    replace(
+        _ON_UNITS, plan=replace(EFFORTS[2], tightening_steps=5, least_gain=0), branching_seconds=0.5
+    ),
     Round(
         plan=replace(EFFORTS[3], tightening_steps=5),
         attack_starts=8,
@@ -95,6 +97,8 @@ ROUNDS_BY_EFFORT = (0, 1, 3, len(ROUNDS))
 WORTH_DOUBLING = 0.08
 # A graph with more entries than this is attacked before it is bounded.
 LARGE = 100_000
+# How an obstacle begins if an exception ended the search.
+FAILED = "the search failed"
 
 
 def solve(
@@ -115,7 +119,7 @@ def solve(
 
 
 def failure(error: Exception) -> str:
-    return f"the search failed ({type(error).__name__}: {error})"
+    return f"{FAILED} ({type(error).__name__}: {error})"
 
 
 class _Search:
