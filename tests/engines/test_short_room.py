@@ -59,8 +59,8 @@ def reach(value, weights):
         slopes = torch.einsum("brn,gsrn->bgs", weights, generators)
         found = found + slopes.norm(block.family.dual, 2).sum(1)
     if balls := value.balls:
-        by_box = (weights.abs() * balls.box).sum(balls.axis, keepdim=True)
-        by_length = weights.norm(2, balls.axis, keepdim=True) * balls.radius
+        by_box = (weights.abs() * balls.box).sum(balls.axes, keepdim=True)
+        by_length = weights.norm(2, balls.axes, keepdim=True) * balls.radius
         found = found + torch.minimum(by_box, by_length).sum((1, 2))
     return found
 

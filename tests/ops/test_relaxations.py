@@ -135,6 +135,20 @@ def test_inputs_without_room_carry_balls(symbols):
     assert all(x.balls and not x.blocks for x in found.inputs)
 
 
+@pytest.mark.parametrize(
+    "case",
+    [c for c in NONLINEAR if isinstance(c.op, ops.Softmax | ops.Normalize) and not c.softmax],
+    ids=str,
+)
+def test_a_tangent_s_stated_gain_covers_its_spectral_norm(case):
+    rng, (rows, width) = np.random.default_rng(6), case.shapes[0]
+    units = torch.eye(width).double()[:, None].expand(-1, rows, -1)
+    for size, radius in [*ORDINARY, (0.01, 0.01), (30, 0.1), (30, 10)] * 2:
+        (tangent,) = relaxing(rng, case, size, radius, 2).relaxed.linearisation.tangents
+        norms = torch.linalg.matrix_norm(tangent.apply(units).movedim(0, 1), 2)
+        assert (norms <= tangent.gain[:, 0] * (1 + 1e-14) + 1e-15).all()
+
+
 @pytest.mark.parametrize("name", WITHOUT_ROOM)
 def test_a_slightly_broken_fallback_is_caught(name):
     mutant, short = WITHOUT_ROOM[name]

@@ -1,5 +1,6 @@
 """Errors that keep only the lengths of their rows, at the directions that stretch them most."""
 
+import itertools
 import math
 from dataclasses import replace
 
@@ -57,8 +58,8 @@ def _maps():
         "RankOne aligned": (RankOne(two, unit, unit), ROWS, [-1]),
         "RankOne with a gain": (RankOne(two, unit, -1.5 * unit, two), ROWS, [-1]),
         "RankOne centring": (RankOne.centring(p), ROWS, []),
-        "Chain": (Chain(RankOne.centring(p), RankOne(p, -p, p)), ROWS, []),
-        "Chain aligned": (Chain(*[RankOne(two, unit, unit)] * 2), ROWS, [-1]),
+        "Chain": (Chain(RankOne.centring(p), RankOne(p, -p, p), two), ROWS, []),
+        "Chain aligned": (Chain(*[RankOne(two, unit, unit)] * 2, 4.5 * two), ROWS, [-1]),
     }
 
 
@@ -85,14 +86,14 @@ def image(op, e):
 
 
 def holds(balls, e):
-    lengths = (e * e).sum(balls.axis, keepdims=True)
+    lengths = (e * e).sum(balls.axes, keepdims=True)
     too_long = lengths > exact.exact(balls.radius) ** 2
     return not too_long.any() and not (abs(e) > exact.exact(balls.box)).any()
 
 
 def furthest(balls, slopes):
     """For each of a batch, a member that goes far along it: the furthest, if the box is idle."""
-    unit = torch.nn.functional.normalize(slopes, dim=balls.axis, eps=1e-300)
+    unit = slopes / (slopes.norm(2, balls.axes, keepdim=True) + 1e-300)
     return INWARD * (unit * balls.radius).clamp(-balls.box, balls.box)
 
 
@@ -100,9 +101,9 @@ def worst_members(op, balls, found):
     """For each entry of the image and, from its top singular vector on, for each row."""
     size, shape = balls.box.numel(), balls.box.shape
     matrix = op.apply(torch.eye(size).double().reshape(size, *shape))
-    places = torch.arange(found.box.numel()).reshape(found.box.shape).movedim(found.axis, -1)
-    rows = matrix.flatten(1)[:, places.flatten(0, -2) if places.dim() > 1 else places[None]]
-    rows = rows.movedim(1, 0)
+    numbers = torch.arange(found.radius.numel()).reshape(found.radius.shape).expand_as(found.box)
+    places = numbers.flatten().argsort().reshape(found.radius.numel(), -1)
+    rows = matrix.flatten(1)[:, places].movedim(1, 0)
     top = torch.linalg.svd(rows).U[..., 0] + 1e-3 * normal(len(rows), size)
     for _ in range(30):
         members = furthest(balls, top.reshape(-1, *shape))
@@ -110,12 +111,12 @@ def worst_members(op, balls, found):
     return torch.cat([furthest(balls, matrix.flatten(1).T.reshape(-1, *shape)), members])
 
 
-def random_balls(rng, shape, axis, is_round):
+def random_balls(rng, shape, axes, is_round):
     """One row does not move, if there are several."""
-    radius = tensor(0.5 + rng.random(shape)).amax(axis, keepdim=True)
+    radius = tensor(0.5 + rng.random(shape)).amax(axes, keepdim=True)
     radius.view(-1)[1:2] = 0
     box = radius.expand(shape) * (1 if is_round else tensor(rng.random(shape)))
-    return RowBalls(box, radius, axis)
+    return RowBalls(box, radius, axes)
 
 
 def mapped(op, balls):
@@ -124,22 +125,24 @@ def mapped(op, balls):
 
 def check(name):
     rng, (op, shape, tight_axes) = np.random.default_rng(0), MAPS[name]
-    for axis in range(-len(shape), 0):
+    each = range(-len(shape), 0)
+    for axes in (*zip(each), *itertools.combinations(each, 2)):
+        axis = axes[0] if len(axes) == 1 else axes
         for is_round in (True, False):
-            balls = random_balls(rng, shape, axis, is_round)
+            balls = random_balls(rng, shape, axes, is_round)
             if (found := mapped(op, balls)) is None:
                 assert axis not in tight_axes
                 continue
-            assert found.radius.shape == found.box.sum(found.axis, keepdim=True).shape
+            assert found.radius.shape == found.box.sum(found.axes, keepdim=True).shape
             members = worst_members(op, balls, found)
             images = np.array([image(op, e) for e in exact.exact(members)])
             for size in SIZES:
-                scaled = mapped(op, RowBalls(size * balls.box, size * balls.radius, axis))
+                scaled = mapped(op, RowBalls(size * balls.box, size * balls.radius, axes))
                 batch = replace(scaled, box=scaled.box[None], radius=scaled.radius[None])
                 assert holds(batch, images * exact.MP.mpf(size)), ("escapes", axis, is_round, size)
                 assert size > 1e100 or scaled.radius.max() < 100 * size + 1e-130
             if is_round and axis in tight_axes:
-                reached = op.apply(members).norm(2, found.axis, keepdim=True).amax(0)
+                reached = op.apply(members).norm(2, found.axes, keepdim=True).amax(0)
                 slack = 1.5 if name == "LeftProduct" and axis == -1 else 1.05
                 assert found.radius.sum() <= slack * reached.sum() + 1e-9, axis
 
@@ -164,14 +167,14 @@ def test_a_gain_that_is_one_percent_small_is_caught(kind, part):
 @pytest.mark.parametrize("size", SIZES)
 def test_balls_cut_turned_and_added(size):
     rng = np.random.default_rng(1)
-    for axes in ((-1, -1), (-2, -2), (-1, -2), (-3, -1)):
+    for axes in itertools.product([(-1,), (-2,), (-3, -1)], repeat=2):
         for is_round in (True, False):
             pair = [random_balls(rng, CUBE, axis, is_round) for axis in axes]
             slopes = torch.cat([normal(4, *CUBE), normal(4, *CUBE) ** 9])
             first, second = (exact.exact(furthest(b, slopes)) * exact.MP.mpf(size) for b in pair)
-            a, b = (RowBalls.of(size * b.box, size * b.radius, b.axis) for b in pair)
+            a, b = (RowBalls.of(size * b.box, size * b.radius, *b.axes) for b in pair)
             assert holds(a, first) and holds(a.plus(b), first + second) and a.plus(None) is a
-            assert all(holds(RowBalls(a.box, a.along(k), k), first) for k in (-1, -2, -3))
+            assert all(holds(RowBalls(a.box, a.along(k), (k,)), first) for k in (-1, -2, -3))
             if size == 1 and axes[0] == axes[1]:
                 assert (a.plus(b).radius <= (pair[0].radius + pair[1].radius) + 1e-12).all()
 

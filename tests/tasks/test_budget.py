@@ -46,7 +46,8 @@ def test_only_an_unknown_verdict_names_a_shortage(encoder):
     with short_search(short_round()):
         proved, unknown = (tm.verify(net, tm.Ball(x, r), label, **settings) for r in (1e-6, 3))
     assert proved.verdict == "proved" and "memory" not in proved.reason
-    assert unknown.verdict == "unknown" and re.search(SHORTAGE, unknown.reason)
+    assert unknown.verdict == "unknown" and "memory budget loosened" in unknown.reason
+    assert re.search(SHORTAGE, *unknown.notes)
 
 
 @pytest.mark.parametrize(
