@@ -31,6 +31,6 @@ class Plan:
 EFFORTS = (
     Plan(relaxes=False),
     Plan(symbols=1e5, outputs=1e8),
-    Plan(tightening=1e8, least_gain=0.03, outputs=1e9, tuning_steps=20),
+    Plan(symbols=1e5, tightening=1e8, least_gain=0.03, outputs=1e9, tuning_steps=15),
     Plan(tightening=1e9, tightening_steps=10, outputs=1e11, tuning_steps=50),
 )

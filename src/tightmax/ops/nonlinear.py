@@ -18,7 +18,7 @@ from tightmax.core.options import Options
 from tightmax.core.rounding import TINY, gamma, inflate, underflow
 from tightmax.core.tensors import contract
 from tightmax.ops.base import LinearOp, Op
-from tightmax.ops.spreads import AnySpread
+from tightmax.ops.spreads import AnySpread, Spread
 
 
 class Ranges(Protocol):
@@ -44,8 +44,8 @@ class Ranges(Protocol):
     def row_length(self, axis: int = -1) -> Tensor:
         """Bound on `‖δ‖₂` for each row along `axis`, which stays with length 1."""
 
-    def vertices(self) -> tuple[Tensor, Tensor] | None:
-        """`g` and `r`, if each row of `δ` is `Σ_s u_s·g[s] + e` with `‖u‖₁ ≤ 1` and `|e| ≤ r`."""
+    def one_ball(self) -> tuple[Spread, Tensor] | None:
+        """A spread and a small `r`, if `δ` is in that spread to within `r` in each entry."""
 
 
 @dataclass(frozen=True)

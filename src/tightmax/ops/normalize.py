@@ -56,6 +56,7 @@ def _direction(rows: Tensor) -> tuple[Tensor, Tensor]:
 class _Slices:
     """`x = z·ĉ + V·u` with `‖u‖ ≤ 1` and `V·u ⊥ ĉ`, in slices of `t = axis·u`, which sets `z`.
 
+    That holds to within a length of `doubt`, and `u` may have fewer entries than `x`.
     Tensors over the slices have them on the last axis, and the two ends of each on the first.
     """
 
@@ -66,6 +67,7 @@ class _Slices:
     lean: Tensor  # V·axis
     span: Tensor  # at least ‖V·u‖
     size: Tensor  # scale of the rounding errors
+    doubt: Tensor
     t: Tensor
     z: Tensor
     girth: Tensor  # at least ‖u − t·axis‖
@@ -79,8 +81,12 @@ class _Slices:
     @classmethod
     def of(cls, x: Ranges, budget: Budget) -> _Slices:
         (unit, length), noise = _direction(x.centre), gamma(4 * x.centre.shape[-1] + 16)
+        missed, given = torch.zeros_like(length), x.one_ball()
         if affords_matrices(budget, x.centre):
-            factor = x.ellipsoid()
+            if given and given[0].dual <= 2 and 2 * given[0].slots <= unit.shape[-1]:
+                factor, missed = given[0].generators.movedim(0, -1), 2 * _length(given[1])
+            else:
+                factor = x.ellipsoid()
             along, size = (unit[..., None, :] @ factor)[..., 0, :], _length(factor.flatten(-2))
             axis, depth = _direction(along)
             across = torch.addcmul(factor, unit[..., None], along[..., None, :], value=-1)
@@ -90,7 +96,7 @@ class _Slices:
             span = size = x.row_length()
             (axis, depth), across, lean = _direction(span * unit), None, 0 * unit
         size = size + _length(x.magnitude)
-        doubt = noise * size + 4 * _SHORT
+        doubt = noise * size + 4 * _SHORT + missed
         span = span + doubt
         known = x.radius_of(RowMatrices(unit[..., None, :])) + doubt
         steps = torch.linspace(-1, 1, SLICES + 1, dtype=unit.dtype, device=unit.device)
@@ -100,7 +106,7 @@ class _Slices:
         girth = (1 + noise - t.square().amin(0)).sqrt()
         aside = t.abs().amax(0) * _length(lean) + girth * span + doubt
         aside = torch.minimum(aside, torch.fmin(span, _length(reach(x)) + doubt))
-        return cls(unit, length, across, axis, lean, span, size, t, z, girth, aside)
+        return cls(unit, length, across, axis, lean, span, size, doubt, t, z, girth, aside)
 
 
 @dataclass(frozen=True, eq=False)
@@ -185,13 +191,13 @@ class Normalize(NonlinearOp):
         fit = _largest(((axial - shift) / polar).square() + (sideways / equatorial).square())
         polar, equatorial = (inflate((fit + noise).sqrt() * part) for part in (polar, equatorial))
 
-        error = (noise * cut.size + 4 * _SHORT) * (_largest(scales) + slope + polar + equatorial)
+        error = (noise * cut.size + cut.doubt) * (_largest(scales) + slope + polar + equatorial)
         near = torch.maximum(polar, equatorial) * cut.span + wobble + error < root
         near = near & (cut.size < _LONG)
-        hull, whole = x.vertices(), root * (1 + noise)
+        hull, whole = x.one_ball(), root * (1 + noise)
         rest: AnySpread
-        if hull is not None and len(hull[0]) >= MANY_VERTICES and agreed(near.all()):
-            vertices, loose = hull
+        if hull and hull[0].dual > 2 and hull[0].slots >= MANY_VERTICES and agreed(near.all()):
+            vertices, loose = hull[0].generators, hull[1]
             stray = inflate(_largest((scales - scale).abs()))
             across = vertices - cut.unit * (vertices * cut.unit).sum(-1, keepdim=True)
             rest, shift = Spread(stray * across, math.inf), torch.zeros_like(shift)
@@ -204,8 +210,10 @@ class Normalize(NonlinearOp):
             factor = torch.addcmul(
                 equatorial[..., None] * cut.across, bulge, cut.axis[..., None, :]
             )
-            ball = whole * identity_for(x.centre)
-            rest = Spread.of_ellipsoids(torch.where(near[..., None], factor, ball))
+            if factor.shape[-1] == size or not agreed(near.all()):
+                factor = torch.nn.functional.pad(factor, (0, size - factor.shape[-1]))
+                factor = factor.where(near[..., None], whole * identity_for(x.centre))
+            rest = Spread.of_ellipsoids(factor)
         centre, scale, slope, unit, error, wobble = (
             torch.where(near, part, 0.0)
             for part in (

@@ -50,7 +50,8 @@ class Round:
     decomposed: bool = False
 
 
-_ON_UNITS = Round(plan=EFFORTS[2], attack_starts=1, attack_steps=8, units=1200, decomposed=True)
+_UNMERGED = replace(EFFORTS[2], symbols=math.inf, tuning_steps=20)
+_ON_UNITS = Round(plan=_UNMERGED, attack_starts=1, attack_steps=8, units=1200, decomposed=True)
 ROUNDS = (
     Round(
         plan=replace(EFFORTS[1], tuning_steps=4),
@@ -63,7 +64,7 @@ ROUNDS = (
         only_if_monotone=True,
     ),
     Round(
-        plan=EFFORTS[2],
+        plan=_UNMERGED,
         attack_starts=2,
         attack_steps=20,
         units=500,
@@ -71,7 +72,7 @@ ROUNDS = (
         branching_seconds=0.3,
     ),
     replace(
-        _ON_UNITS, plan=replace(EFFORTS[2], tightening_steps=5, least_gain=0), branching_seconds=0.5
+        _ON_UNITS, plan=replace(_UNMERGED, tightening_steps=5, least_gain=0), branching_seconds=0.5
     ),
     Round(
         plan=replace(EFFORTS[3], tightening_steps=5),

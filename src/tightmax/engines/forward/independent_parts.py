@@ -37,8 +37,9 @@ class IndependentParts:
             pushed = [_pushed(node, k, labels[source]) for k, source in enumerate(node.inputs)]
             first = next((found for found in pushed if found is not None), None)
             label = _rows(node.shape, device)
-            if first is not None and not unmixed[-1]:
-                label = torch.where(first >= 0, first, first.max() + 1)
+            if first is not None:
+                first = torch.where(first >= 0, first, first.max() + 1)
+                label = first if not unmixed[-1] or _renames(first, label) else label
             labels.append(label)
             kept.append(
                 tuple(p is not None and bool(((p < 0) | (p == label)).all()) for p in pushed)
@@ -49,6 +50,12 @@ class IndependentParts:
 def _rows(shape: Shape, device: torch.device) -> Tensor:
     rows = torch.arange(math.prod(shape[:-1]), device=device)
     return rows.reshape(*shape[:-1], 1).expand(shape) if shape else rows.reshape(())
+
+
+def _renames(labels: Tensor, rows: Tensor) -> bool:
+    """Whether each row is one part of its own, as it still is when a class token joins them."""
+    firsts = torch.atleast_1d(labels)[..., :1]
+    return bool((labels == firsts).all()) and len(firsts.unique()) == int(rows.max()) + 1
 
 
 def _pushed(node: Node, position: int, labels: Tensor) -> Tensor | None:

@@ -102,12 +102,12 @@ class Zonotope:
         found = inflate(sum(lengths, RowBalls.of(whole.loose, None, axis).radius), len(lengths))
         return RowBalls.of(self.radius, found, axis).radius
 
-    def vertices(self) -> tuple[Tensor, Tensor] | None:
-        if len(self.blocks) != 1 or self._in_rows(-1) is not self:
+    def one_ball(self) -> tuple[Spread, Tensor] | None:
+        if len(self.blocks) != 1 or len(self.blocks[0].generators) != 1 or self.balls:
             return None
         (block,) = self.blocks
-        is_hull = block.family.dual == math.inf and len(block.generators) == 1
-        return (block.batch, self.symbol_free) if is_hull else None
+        is_whole = self._in_rows(-1) is self
+        return (Spread(block.batch, block.family.dual), self.loose) if is_whole else None
 
     def _in_rows(self, axis: int) -> Zonotope:
         """Without packed blocks if a row along `axis` has several parts."""
