@@ -4,7 +4,7 @@ Lines treat each unit apart. Here each unit gets a parabola below it instead, wh
 quadratic in the inputs and the noise. Weights on those variables put them in an ellipsoid, over
 which a quadratic has an exact minimum. This is the dual of a semidefinite relaxation (Shor, 1987).
 
-`moments` chooses the parabolas and the weights in float32; this file proves with any choice.
+`certificate_choice` picks the parabolas and the weights in float32; this proves with any choice.
 """
 
 from dataclasses import dataclass
