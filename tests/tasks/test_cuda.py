@@ -33,6 +33,17 @@ def test_bounds_agree_with_the_cpu(digits, effort):
     assert np.allclose([ours.lower, ours.upper], [usual.lower, usual.upper], atol=0.02)
 
 
+@pytest.mark.parametrize("memory", [None, 1e-4])
+def test_many_regions_agree_with_the_cpu(digits, memory):
+    net, image, _ = digits
+    regions = [around(image, radius) for radius in (0.001, 0.002, 0.003)]
+    ours, usual = (
+        tm.bounds(net, regions, effort=1, memory=memory, device=device)
+        for device in (DEVICE, "cpu")
+    )
+    assert np.allclose([ours.lower, ours.upper], [usual.lower, usual.upper], atol=0.02)
+
+
 @pytest.mark.parametrize("norm", [1, 2, math.inf])
 def test_radii_agree_with_the_cpu(digits, norm):
     net, image, _ = digits

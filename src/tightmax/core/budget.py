@@ -41,13 +41,13 @@ class Use(IntEnum):
 class Budget:
     """`free` of `memory` bytes are left for the step that holds this copy.
 
-    All copies share `shortages`: by layer, the bytes that a tighter bound there would have taken.
+    All copies share `shortages`: by place, the bytes that a tighter bound there would have taken.
     """
 
     memory: float = USUAL
     deadline: Deadline = field(default_factory=Deadline)
     held: float = 0.0
-    layer: str = "input"
+    place: str = "the input"
     shortages: dict[str, float] = field(default_factory=dict)
 
     @classmethod
@@ -75,9 +75,9 @@ class Budget:
         share = self.memory / region_count()
         return max(share - self.held, share / 4)
 
-    def at(self, layer: str, holding: float = 0.0) -> Budget:
-        """For the work on a layer, with that many more numbers in store."""
-        return replace(self, layer=layer, held=self.held + 8 * holding)
+    def at(self, place: str, holding: float = 0.0) -> Budget:
+        """For the work at a place, with that many more numbers in store."""
+        return replace(self, place=place, held=self.held + 8 * holding)
 
     def until(self, deadline: Deadline) -> Budget:
         return replace(self, deadline=deadline)
@@ -103,7 +103,7 @@ class Budget:
         if region_count() > 1:
             raise Disagreement
         wanted = use * amount + self.held
-        self.shortages[self.layer] = max(self.shortages.get(self.layer, 0), wanted)
+        self.shortages[self.place] = max(self.shortages.get(self.place, 0), wanted)
         return False
 
     def watch(self, amount: float) -> contextlib.AbstractContextManager[Any]:
@@ -122,8 +122,8 @@ class Budget:
             return ()
         return (
             f"The memory budget of {self.memory / GIGABYTE:.3g} GB loosened the bounds, first at "
-            f"layer {numbers.printable(next(iter(self.shortages)), 60)!r}. More memory would help: "
-            f"at least {_gigabytes(max(self.shortages.values()))} GB to lose nothing to it.",
+            f"{next(iter(self.shortages))}. More memory would help, and it takes at least "
+            f"{_gigabytes(max(self.shortages.values()))} GB to lose nothing.",
         )
 
 

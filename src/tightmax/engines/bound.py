@@ -77,7 +77,7 @@ def _go_backward(
 ) -> None:
     """First without tuning, if that may be enough."""
     last, most = len(enclosure.graph.nodes), int(min(plan.outputs / enclosure.entries, 2**40))
-    budget = budget.at("output", enclosure.size)
+    budget = budget.at("the output", enclosure.size)
     for tunes in (True,) if goal is None else (False, True)[: 1 + bool(plan.tuning_steps)]:
         urgency, levels = _urgency(found.outputs, goal)
         rows = max(1, int(largest((urgency > 0).sum())))

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from tightmax.core import ellipsoids, rounding
-from tightmax.core.batching import agreed
+from tightmax.core.batching import agreed, anywhere
 from tightmax.core.budget import Budget
 from tightmax.core.interval import Interval
 from tightmax.core.options import Options
@@ -210,7 +210,7 @@ class Normalize(NonlinearOp):
             factor = torch.addcmul(
                 equatorial[..., None] * cut.across, bulge, cut.axis[..., None, :]
             )
-            if factor.shape[-1] == size or not agreed(near.all()):
+            if anywhere(~near) and (factor.shape[-1] == size or not agreed(near.all())):
                 factor = torch.nn.functional.pad(factor, (0, size - factor.shape[-1]))
                 factor = factor.where(near[..., None], whole * identity_for(x.centre))
             rest = Spread.of_ellipsoids(factor)

@@ -28,7 +28,7 @@ class Frontier:
     """
 
     def __init__(self, budget: Budget) -> None:
-        self.budget = budget.at("of the branching")
+        self.budget = budget.at("the branching")
         self.dropped = math.inf  # the least bound of the domains that have left for good
         self.size = 0
         self._pushes = self._capacity = 0

@@ -143,7 +143,7 @@ class _Search:
     def budget(self) -> Budget:
         """Less the enclosure that is kept."""
         kept = self.progress.enclosure
-        return self.whole_budget.at(self.whole_budget.layer, kept.size if kept else 0)
+        return self.whole_budget.at(self.whole_budget.place, kept.size if kept else 0)
 
     def run(self, rounds: tuple[Round, ...]) -> None:
         progress, options = self.progress, self.options
@@ -214,7 +214,7 @@ class _Search:
 
     def _refine(self, found: Bound, enclosure: Enclosure, clause: int, step: Round) -> bool:
         """Work on one clause's condensed problems. Returns whether that settled it."""
-        rows, budget = self.progress.members[clause].unique(), self.budget.at("of the branching")
+        rows, budget = self.progress.members[clause].unique(), self.budget.at("the branching")
         if len(rows) > enclosure.rows_within(budget) and not budget.allows(
             Use.BACKWARD, len(rows) * enclosure.entries
         ):

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from tightmax.core import ellipsoids
-from tightmax.core.batching import largest, region_count
+from tightmax.core.batching import anywhere, largest, region_count
 from tightmax.core.rounding import FLOOR, TINY, inflate
 from tightmax.core.row_balls import RowBalls
 from tightmax.core.tensors import PIECE, by_pieces, pieces
@@ -62,7 +62,10 @@ class NewSymbols:
         """For generators (slots, *shape)."""
         family, slots, device = self.family, len(generators), generators.device
         layers = torch.arange(self.layers, device=device).reshape(-1, *[1] * generators.dim())
-        stored = torch.where(self.stored_in == layers, generators, 0.0).contiguous()
+        if self.layers == 1 and not anywhere(self.stored_in < 0):
+            stored = generators[None].contiguous()
+        else:
+            stored = torch.where(self.stored_in == layers, generators, 0.0).contiguous()
         if family.dual == 1:  # a cube is a product of intervals
             layer = (family.layer[:, None] * slots + torch.arange(slots, device=device)).flatten()
             part, live = (own.repeat_interleave(slots) for own in (family.part, family.live))
@@ -177,7 +180,10 @@ class Block:
             total = total + sizes.sum((0, 1))
             for slots in _pieces(groups, 1):
                 scaled = (slots * sizes.rsqrt()).reshape(-1, *shapes.shape[:2]).movedim(0, 1)
-                shapes.add_(scaled.mT @ scaled)
+                if region_count() == 1:
+                    shapes.baddbmm_(scaled.mT, scaled)
+                else:  # vmap has no form of that in place
+                    shapes.add_(scaled.mT @ scaled)
         return total
 
 

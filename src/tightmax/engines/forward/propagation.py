@@ -73,7 +73,7 @@ class _Pass:
         values[0] = Zonotope.of(self.region, self.parts.labels[0], self._room(0))
         self.boxes.append(self.region.box)
         for value, node in enumerate(self.graph.nodes, 1):
-            self.budget = start.at(node.name, self.stored)
+            self.budget = start.at(f"layer {node.name!r}", self.stored)
             generators = values[value - 1].count + max(node.shape[-1:], default=1) + 64
             with self.budget.watch(generators * self.parts.widest_ahead[value - 1]):
                 self._tidy(value - 1)
@@ -176,7 +176,7 @@ class _Pass:
         entries = sum(known.lower.numel() for known in self.boxes[: source + 1])
         most, steps = 2 * int(self.plan.tightening / entries / 2), self.plan.tightening_steps
         # The backward rows share the memory with the generators.
-        budget = self.budget.at(self.budget.layer, self.budget.free / 16)
+        budget = self.budget.at(self.budget.place, self.budget.free / 16)
         so_far, urgency, found = self._so_far(), loss.repeat(2), box
         if self.plan.least_gain and most > 4 * SAMPLED_ROWS:
             for batch in tightened(so_far, source, box, urgency, SAMPLED_ROWS, steps, budget):
