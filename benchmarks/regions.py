@@ -7,6 +7,7 @@ demo by 0.02. The difference is the largest between the two ways, as a share of 
 """
 
 import argparse
+import gc
 import itertools
 import time
 from pathlib import Path
@@ -25,7 +26,8 @@ def boxes(x: np.ndarray, radius: np.ndarray | float) -> list[tm.Box]:
 
 def row(name: str, model: Path, regions: list[tm.Box], effort: int) -> str:
     net = tm.load(model)
-    tm.bounds(net, regions[0], effort=effort)
+    tm.bounds(net, regions[:2], effort=effort)
+    gc.collect()  # the first full collection walks all that torch has imported
     started = time.perf_counter()
     together = tm.bounds(net, regions, effort=effort)
     between = time.perf_counter()

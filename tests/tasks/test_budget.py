@@ -1,5 +1,6 @@
 """What a call says when its memory is short, and what the whole search adds to a radius."""
 
+import gc
 import math
 import re
 
@@ -15,7 +16,7 @@ import tightmax as tm
 from tightmax import ops
 
 LITTLE = 1e-6
-SHORTAGE = r"memory budget of 1e-06 GB loosened the bounds, first at layer '\w+.*at least (\S+) GB"
+SHORTAGE = r"memory budget of 1e-06 GB loosened the bounds, first at \w+.*at least (\S+) GB"
 
 
 @pytest.fixture(scope="module")
@@ -107,3 +108,29 @@ def test_a_gated_block_defers_its_error_when_symbols_do_not_fit():
         values = model(x + 0.2999 * nn.functional.normalize(torch.randn(2000, 2, 8), dim=-1))
     assert (found.lower <= values).all() and (values <= found.upper).all()
     assert (found.upper - found.lower).sum() < 1.2 * (ample.upper - ample.lower).sum()
+
+
+@pytest.mark.parametrize("memory", [1e-1, 1e-2, 1e-3, 1e-4])
+def test_a_bound_stays_near_the_tangent_as_memory_runs_out(memory):
+    """The last budgets hold neither the moving token's symbols nor a matrix for each token."""
+    torch.manual_seed(0)
+    layer = torch.nn.TransformerEncoderLayer(64, 4, 128, 0.0, "gelu", batch_first=True)
+    model, x = torch.nn.Sequential(layer, torch.nn.Linear(64, 1)).eval(), torch.randn(1, 12, 64)
+    ball = tm.Ball(x, 1e-3, 2, torch.arange(12) == 1)
+    found = tm.bounds(tm.load(model, x), ball, effort=1, memory=memory)
+    (slope,) = torch.autograd.grad(model(x.requires_grad_())[0, 1, 0], x)
+    ratio = (found.upper - found.lower)[0, 1, 0] / (2e-3 * slope[0, 1].norm())
+    assert 1 <= ratio < 1.1 and bool(found.notes) == (memory < 0.1)
+
+
+def test_no_tensor_waits_for_the_garbage_collector(encoder):
+    net, x = encoder
+    gc.collect()
+    gc.set_debug(gc.DEBUG_SAVEALL)
+    try:
+        tm.bounds(net, tm.Ball(x, 0.05))
+        gc.collect()
+        assert not [held for held in gc.garbage if type(held) is torch.Tensor]
+    finally:
+        gc.set_debug(0)
+        gc.garbage.clear()

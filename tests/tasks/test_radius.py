@@ -178,3 +178,18 @@ def test_a_narrow_checkpoint_is_bracketed_as_it_is_stored(classifier, tmp_path, 
     found, label = json.loads(out), model(**tokenizer("fine film", return_tensors="pt"))[0].argmax()
     assert found["class"] == ("one", "two")[label] and "warning:" not in err
     assert all(0 < row["certified"] < (row["attacked"] or math.inf) for row in found["tokens"])
+
+
+class TiedInFloat32(nn.Module):
+    """The first class always leads over the reals, but its probability rounds to ½ near 0.3."""
+
+    def forward(self, x):
+        loose = torch.relu(x - 1) - torch.relu(2 * x - 2) / 2
+        lead = 1e-9 + 1e-6 * (x - 0.3).abs() + 1e-3 * loose
+        return torch.cat([lead, 0 * lead], -1).softmax(-1)
+
+
+def test_the_certified_ball_never_holds_the_counterexample():
+    net = tm.load(TiedInFloat32(), torch.zeros(1))
+    found = tm.certified_radius(net, torch.zeros(1), math.inf, timeout=None)
+    assert 0 < found.certified < abs(found.counterexample[0]) <= found.attacked < 0.4

@@ -56,9 +56,9 @@ class Budget:
         size = graph.size
         # A float32 copy of the weights, and scratch for the largest of them.
         weights = 4 * size.weights + 8 * size.largest_weight
-        least = weights + 100 * size.entries + 300 * size.largest_value
+        least = weights + 100 * size.heft + 300 * size.largest_heft
         # Room for a symbol for each entry of a token, in the widest layers.
-        symbols = Use.GENERATORS * 3 * size.largest_value * max(graph.input_shape[-1:], default=1)
+        symbols = Use.GENERATORS * 3 * size.largest_heft * max(graph.input_shape[-1:], default=1)
         wanted = max(min(max(TIMES_WEIGHTS * 8 * size.weights, symbols, USUAL), AMPLE), 2 * least)
         memory = GIGABYTE * gigabytes if gigabytes else min(wanted, installed_memory() / 2)
         if least > max(memory, TRIFLE):

@@ -4,7 +4,7 @@ import math
 from collections.abc import Callable
 from dataclasses import KW_ONLY, dataclass
 from functools import cached_property
-from typing import Protocol
+from typing import ClassVar, Protocol
 
 import numpy as np
 import torch
@@ -17,6 +17,9 @@ Shape = tuple[int, ...]
 
 class Operator(Protocol):
     """What the graph needs of an operator. `tightmax.ops` adds the ways to bound one."""
+
+    # The memory that bounding it takes for each entry, against that of a usual operator.
+    heft: ClassVar[int]
 
     def evaluate(self, *inputs: Tensor) -> Tensor:
         """The value, on inputs that carry one extra leading batch axis."""
@@ -37,7 +40,8 @@ class Size:
     """Counts of numbers. `work` estimates the multiplications of one evaluation."""
 
     entries: int
-    largest_value: int
+    heft: int  # the entries, each times its operator's heft
+    largest_heft: int  # of one value
     weights: int
     largest_weight: int
     work: float
@@ -75,7 +79,9 @@ class Graph:
         values = [math.prod(self.shape_of(value)) for value in range(len(self.nodes) + 1)]
         weights = [0, *(numbers_in(node.op) for node in self.nodes)]
         work = sum(value * (1 + weight**0.5) for value, weight in zip(values, weights, strict=True))
-        return Size(sum(values), max(values), sum(weights), max(weights), work)
+        hefts = [1, *(node.op.heft for node in self.nodes)]
+        heavy = [value * heft for value, heft in zip(values, hefts, strict=True)]
+        return Size(sum(values), sum(heavy), max(heavy), sum(weights), max(weights), work)
 
     def then(self, op: Operator, shape: Shape, name: str) -> Graph:
         """This graph with one more operator on its output."""

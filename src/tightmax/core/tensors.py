@@ -44,21 +44,17 @@ def by_pieces(
     return found
 
 
-def replaced[T](value: T, change: Callable[[Tensor], Tensor]) -> T:
+def replaced(value: Any, change: Callable[[Tensor], Tensor]) -> Any:
     """`value` with every tensor in it changed, through tuples, dicts and dataclasses."""
-
-    def convert(item: Any) -> Any:
-        if isinstance(item, Tensor):
-            return change(item)
-        if isinstance(item, tuple):
-            return tuple(map(convert, item))
-        if isinstance(item, dict):
-            return {key: convert(entry) for key, entry in item.items()}
-        if dataclasses.is_dataclass(item) and not isinstance(item, type):
-            return dataclasses.replace(item, **{n: convert(entry) for n, entry in _fields(item)})
-        return item
-
-    return convert(value)
+    if isinstance(value, Tensor):
+        return change(value)
+    if isinstance(value, tuple):
+        return tuple(replaced(item, change) for item in value)
+    if isinstance(value, dict):
+        return {key: replaced(item, change) for key, item in value.items()}
+    if dataclasses.is_dataclass(value) and not isinstance(value, type):
+        return dataclasses.replace(value, **replaced(dict(_fields(value)), change))
+    return value
 
 
 def leaves(value: Any) -> list[Any]:

@@ -16,6 +16,7 @@ class Op(ABC):
 
     # Whether an entry of the output can depend on several entries of one input.
     mixes: ClassVar[bool] = False
+    heft: ClassVar[int] = 1
 
     @abstractmethod
     def evaluate(self, *inputs: Tensor) -> Tensor:

@@ -176,7 +176,10 @@ class _Search:
         return found.obstacle
 
     def _bound(self, plan: Plan) -> Bound:
-        progress = self.progress
+        progress, latest = self.progress, self.latest
+        # A large enclosure makes room for the next, which starts from its ranges.
+        if latest and latest.enclosure and latest.enclosure.size > self.budget.memory / Use.DOMAINS:
+            progress.enclosure = latest.enclosure = latest.tuned = self.splitting = None
         found = self.latest = bound(
             plan,
             self.graph,

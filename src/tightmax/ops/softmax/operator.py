@@ -152,6 +152,7 @@ class Softmax(NonlinearOp):
     """`eˣ/Σeˣ` over the last axis. Keys that `keep` leaves out get 0, even if that is all."""
 
     mixes = True
+    heft = 2
 
     keep: Tensor | None = None
 
