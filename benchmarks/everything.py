@@ -148,6 +148,7 @@ def network_calls(size):
         "certified_radius()",
         partial(tm.certified_radius, net, x, where=np.arange(x.shape[1]) < 1, effort=1),
     )
+    yield "diagnose()", partial(tm.diagnose, net, ball, label)
     yield "report()", partial(tm.report, tm.verify(net, tm.Ball(x, 9, norm=np.inf), label))
 
 
