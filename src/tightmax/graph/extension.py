@@ -14,6 +14,7 @@ from tightmax.core.graph import Graph, Node, Shape
 from tightmax.core.interval import Interval
 from tightmax.core.properties import Exact
 from tightmax.core.rounding import TINY, gamma
+from tightmax.core.tensors import PIECE
 from tightmax.errors import InputError
 from tightmax.ops import Add, Dense, Gather, LogSoftmax, Op, Reshape, Scale, Softmax, Sum
 
@@ -21,7 +22,6 @@ from tightmax.ops import Add, Dense, Gather, LogSoftmax, Op, Reshape, Scale, Sof
 Form = Mapping[int, Exact]
 # Forms with more entries than this, as a matrix, are gathered term by term instead.
 MAX_DENSE_ENTRIES = 2**20
-MAX_BATCH_ENTRIES = 2**22
 NAME = "property"
 
 
@@ -106,8 +106,7 @@ class Extension:
 
 def pieces(graph: Graph, points: Tensor) -> tuple[Tensor, ...]:
     """Points, or rows, in batches that take little memory on their way through `graph`."""
-    entries = sum(math.prod(graph.shape_of(v)) for v in range(len(graph.nodes) + 1))
-    return points.split(max(1, MAX_BATCH_ENTRIES // entries)) if len(points) else ()
+    return points.split(max(1, PIECE // graph.size.entries)) if len(points) else ()
 
 
 def split_head(graph: Graph) -> tuple[Graph, Softmax | LogSoftmax | None]:

@@ -98,6 +98,8 @@ ROUNDS_BY_EFFORT = (0, 1, 3, len(ROUNDS))
 WORTH_DOUBLING = 0.08
 # A graph with more entries than this is attacked before it is bounded.
 LARGE = 100_000
+# An enclosure stays during the next pass if it takes at most this share of the memory.
+KEPT = 1 / 8
 # How an obstacle begins if an exception ended the search.
 FAILED = "the search failed"
 
@@ -178,7 +180,7 @@ class _Search:
     def _bound(self, plan: Plan) -> Bound:
         progress, latest = self.progress, self.latest
         # A large enclosure makes room for the next, which starts from its ranges.
-        if latest and latest.enclosure and latest.enclosure.size > self.budget.memory / Use.DOMAINS:
+        if latest and latest.enclosure and 8 * latest.enclosure.size > KEPT * self.budget.memory:
             progress.enclosure = latest.enclosure = latest.tuned = self.splitting = None
         found = self.latest = bound(
             plan,
